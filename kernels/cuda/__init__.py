@@ -1,0 +1,1 @@
+"""CUDA kernels for sm_90, compiled from csrc/ at first use."""

@@ -1,0 +1,118 @@
+"""The objects that kernels exchange. Every back end reads and writes the same layouts, so back ends can be mixed.
+
+A GEMM operand is a matrix of `rows` by `depth`, and the product sums over the depth.
+"""
+
+from enum import Enum
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+BLOCK = 32  # values under one MX scale
+TILE = 128  # side of the largest shared region, and the most rows in a chunk
+TILE_SCALES = TILE * TILE // BLOCK  # scale bytes of a 128 x 128 tile, contiguous in the blocked layout
+
+UNUSED_SLOT = -1  # in Routing.rows: the slot's expert id is the sentinel, num_experts
+BAD_SLOT = -2  # in Routing.rows: the slot's expert id is out of range
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def max_chunks(rows: int, num_groups: int) -> int:
+    """The most chunks that any offsets can cut `rows` into."""
+    return (rows + (TILE - 1) * num_groups) // TILE
+
+
+class Region(Enum):
+    """The rows x depth of an operand that share one scale."""
+
+    BLOCK = (1, BLOCK)
+    ROW = (1, TILE)
+    TILE = (TILE, TILE)
+
+
+class Groups(NamedTuple):
+    """Group offsets, checked and cut into chunks: runs of up to 128 rows that restart at each group's first row.
+
+    If the offsets decrease or leave 0..rows, every group is empty and `fill` is NaN.
+    """
+
+    starts: Tensor  # int32 [E + 1]: each group's first row, then the number of rows in use
+    chunk_starts: Tensor  # int32 [E + 1]: each group's first chunk, then the number of chunks in use
+    chunks: Tensor  # int32 [max_chunks, 4]: group, first row, number of rows, 0; all zero if not in use
+    fill: Tensor  # float32 [1]: the result for rows of no group and for groups of no rows
+    rows: int
+
+    @property
+    def num_groups(self) -> int:
+        return self.starts.shape[0] - 1
+
+    @property
+    def num_chunks(self) -> int:
+        return self.chunks.shape[0]
+
+
+class Tokens(NamedTuple):
+    """The rows that a quantizer reads."""
+
+    values: Tensor  # [tokens, width], any strides: floats, or uint8 e4m3 codes if `scales` is given
+    scales: Tensor | None = None  # uint8 [tokens, ceil(width / 32)], contiguous
+    gather: Tensor | None = None  # int32 [rows]: row r is token gather[r]; without it, token r
+
+
+class Operand(NamedTuple):
+    """An e4m3 operand: the quantization of matrices padded with zeros to whole tiles, less the padding rows' codes.
+
+    what             codes                     scales
+    weights          [E, rows, padded depth]   [E, row tiles, depth tiles, 512]
+    rowwise tokens   [rows, padded width]      [chunks, depth tiles, 512]; rows of no group hold anything
+    colwise tokens   [chunks, width, 128]      [chunks, row tiles, 1, 512]; a chunk's tokens are the depth
+
+    The scale of a tile's row r and block c is its byte (r % 32) * 16 + (r // 32) * 4 + c.
+    """
+
+    codes: Tensor  # uint8, contiguous
+    scales: Tensor  # uint8, contiguous
+    region: Region
+
+    @classmethod
+    def empty(cls, batch: int, rows: int, depth: int, region: Region, device: torch.device) -> Self:
+        """Room for weights."""
+        steps = ceil_div(depth, TILE)
+        codes = torch.empty((batch, rows, steps * TILE), dtype=torch.uint8, device=device)
+        return cls(codes, codes.new_empty((batch, ceil_div(rows, TILE), steps, TILE_SCALES)), region)
+
+    @classmethod
+    def empty_rowwise(cls, groups: Groups, width: int, region: Region) -> Self:
+        steps = ceil_div(width, TILE)
+        codes = groups.chunks.new_empty((groups.rows, steps * TILE), dtype=torch.uint8)
+        return cls(codes, codes.new_empty((groups.num_chunks, steps, TILE_SCALES)), region)
+
+    @classmethod
+    def empty_colwise(cls, groups: Groups, width: int, region: Region) -> Self:
+        return cls.empty(groups.num_chunks, width, TILE, region, groups.chunks.device)
+
+
+class Routing(NamedTuple):
+    """The slots (token, choice), stably sorted by expert into rows. Unused and bad slots come last."""
+
+    offs: Tensor  # int32 [E]: each expert's end row
+    slots: Tensor  # int32 [tokens * k]: each row's slot, token * k + choice
+    tokens: Tensor  # int32 [tokens * k]: each row's token
+    rows: Tensor  # int32 [tokens, k]: each slot's row, UNUSED_SLOT or BAD_SLOT
+
+
+class SwigluGradients(NamedTuple):
+    """What the backward pass of `weight * silu(gate) * up` hands to the GEMMs around it."""
+
+    rowwise: Operand | None  # d(gate, up), for dgrad
+    colwise: Operand | None  # d(gate, up), for wgrad
+    activation: Operand | None  # the forward result again, colwise, for the next projection's wgrad
+    weights: Tensor  # float32 [slots]

@@ -1,0 +1,134 @@
+"""One function for each operation. Its docstring is the contract of every kernel registered under its name.
+
+A kernel takes the same arguments, less `backend`. Glue kernels of the layer take `backend` too, to pass it on.
+No kernel reads a GPU tensor on the host. Callers have checked shapes, dtypes and devices.
+"""
+
+import torch
+from torch import Tensor
+
+from moe_mx.kernels.operands import Groups, Operand, Region, Routing, SwigluGradients, Tokens
+from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
+
+FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+WIDTH_OF_8 = "a width that is a multiple of 8"
+
+
+def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
+    return Request(op, arch_of(on.device), backend, formats, traits)
+
+
+def _product(op: str, a: Operand, b: Operand, backend: str) -> Request:
+    shared = a.region is not Region.BLOCK and b.region is Region.TILE
+    return _request(op, a.codes, backend, "e4m3", traits=(SHARED,) if shared else ())
+
+
+def _swiglu(op: str, h: Tensor, backend: str) -> Request:
+    return _request(op, h, backend, FORMAT_OF[h.dtype], traits=() if h.shape[1] % 16 else (WIDTH_OF_8,))
+
+
+def plan_groups(offs: Tensor, rows: int, backend: str) -> Groups:
+    """offs: int32 [E], contiguous, the end row of each group."""
+    return dispatch(_request("plan_groups", offs, backend), offs, rows)
+
+
+def quantize(x: Tensor, region: Region, rounding: str, backend: str) -> tuple[Tensor, Tensor]:
+    """x: [batch, rows, depth], any strides. Returns contiguous uint8 codes and scales [batch, rows, blocks].
+
+    Here and in every quantizer, all codes under scale 255 are 0x7F.
+    """
+    return dispatch(_request("quantize", x, backend, "e4m3"), x, region, rounding)
+
+
+def quantize_weights(w: Tensor, region: Region, rounding: str, backend: str) -> Operand:
+    """w: [E, rows, depth], any strides. Pass `w.mT` for the other orientation."""
+    return dispatch(_request("quantize_weights", w, backend, "e4m3"), w, region, rounding)
+
+
+def quantize_tokens(
+    x: Tokens, groups: Groups, rowwise: Region | None, colwise: Region | None, rounding: str, backend: str
+) -> tuple[Operand | None, Operand | None]:
+    """The rowwise and the colwise operand, each if its region is given. Rows of no group are never read."""
+    return dispatch(_request("quantize_tokens", x.values, backend, "e4m3"), x, groups, rowwise, colwise, rounding)
+
+
+def to_blocked(scales: Tensor, backend: str) -> Tensor:
+    """scales: uint8 [batch, rows, cols], any strides. Returns [batch, rows up to 128, cols up to 4]."""
+    return dispatch(_request("to_blocked", scales, backend), scales)
+
+
+def to_blocked_groups(scales: Tensor, groups: Groups, dim: int, backend: str) -> Tensor:
+    """scales: uint8 [rows, cols], any strides, grouped along `dim`. Lays each group out on its own, one after another.
+
+    Returns [rows + 128 E, cols up to 4] for dim 0 and [rows up to 128, cols + 4 E] for dim 1.
+    What no group takes is 0, or 255 if `groups.fill` is NaN.
+    """
+    return dispatch(_request("to_blocked_groups", scales, backend), scales, groups, dim)
+
+
+def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor, backend: str) -> None:
+    """Forward and dgrad: out[rows of e] = a[rows of e] @ b[e].T + bias[e]. Other rows get `groups.fill`.
+
+    a: rowwise tokens; b: weights; bias: float32 [E, N], contiguous; out: [rows, N], contiguous.
+    """
+    dispatch(_product("grouped_gemm", a, b, backend), a, b, groups, bias, out)
+
+
+def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool, backend: str) -> None:
+    """out[e] = the sum over e's chunks c of a[c] @ b[c].T, or `groups.fill` if it has none.
+
+    a, b: colwise tokens (dy and x); out: [E, a's width, b's width], any strides, added to if `accumulate`.
+    """
+    dispatch(_product("grouped_wgrad", a, b, backend), a, b, groups, out, accumulate)
+
+
+def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool, backend: str) -> None:
+    """`grouped_wgrad` on floats [rows, width] of any strides: out[e] = a[rows of e].T @ b[rows of e]."""
+    request = _request("unquantized_wgrad", a, backend, FORMAT_OF[a.dtype], FORMAT_OF[b.dtype])
+    dispatch(request, a, b, groups, out, accumulate)
+
+
+def group_sums(x: Tensor, groups: Groups, backend: str) -> Tensor:
+    """x: [rows, N], any strides. Returns float32 [E, N]: `groups.fill` plus the sum of each group's rows."""
+    return dispatch(_request("group_sums", x, backend), x, groups)
+
+
+def route(expert_ids: Tensor, num_experts: int, backend: str) -> Routing:
+    """expert_ids: int32 or int64 [tokens, k], contiguous."""
+    return dispatch(_request("route", expert_ids, backend), expert_ids, num_experts)
+
+
+def combine(x: Tensor, rows: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """Sums each token's rows of x [tokens * k, width] in float32, in the order of `Routing.rows`.
+
+    x is contiguous. An unused slot adds nothing and a bad one adds NaN.
+    """
+    return dispatch(_request("combine", x, backend), x, rows, dtype)
+
+
+def swiglu(
+    h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
+) -> Operand:
+    """The rowwise operand of `weights[slots] * silu(gate) * up`, computed in float32 and rounded to h's dtype.
+
+    h: [rows, 2 I], contiguous, gate then up; weights: float32 [slots]; slots: `Routing.slots`.
+    """
+    return dispatch(_swiglu("swiglu", h, backend), h, weights, slots, groups, region, rounding, backend)
+
+
+def swiglu_backward(
+    grad: Tensor,
+    h: Tensor,
+    weights: Tensor,
+    slots: Tensor,
+    groups: Groups,
+    regions: tuple[Region | None, Region | None, Region | None],
+    rounding: str,
+    backend: str,
+) -> SwigluGradients:
+    """The derivative of `swiglu`. grad: [rows, I], contiguous, in h's dtype.
+
+    `regions` are those of the result's three operands, None for one not wanted. A slot of no group has gradient 0.
+    """
+    request = _swiglu("swiglu_backward", h, backend)
+    return dispatch(request, grad, h, weights, slots, groups, regions, rounding, backend)

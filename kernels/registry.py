@@ -1,0 +1,180 @@
+"""Which kernel serves an operation, and why."""
+
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Importing one of these registers its kernels. None of them needs a GPU or a compiler to be imported.
+BACKEND_MODULES = ("moe_mx.kernels.reference", "moe_mx.kernels.cuda")
+
+SHARED = "shared scales"  # a trait: A has one scale a row and B one a tile, for every 128 of depth
+GLUE = "glue"  # a tag: torch code that only prepares or moves data, so it serves a forced back end too
+
+
+class KernelUnavailable(RuntimeError):
+    """A kernel cannot run here. A kernel raises it before it writes anything, so that another can take over."""
+
+
+class Request(NamedTuple):
+    """All that the choice of a kernel depends on."""
+
+    op: str
+    arch: str
+    backend: str = "auto"
+    formats: tuple[str, ...] = ()
+    traits: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        details = ", ".join(self.formats + self.traits)
+        return f"{self.op}({details}) on {self.arch}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One implementation of an operation in `ops`. Of those that fit a request, the highest priority runs."""
+
+    name: str
+    op: str
+    backend: str
+    run: Callable[..., Any]
+    priority: int
+    archs: Collection[str] | None = None  # None: any
+    formats: Collection[str] | None = None  # None: any
+    needs: Collection[str] = ()  # traits that the request must have
+    tags: Collection[str] = ("deterministic",)
+    missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
+
+    def obstacle(self, request: Request) -> str | None:
+        """Why this kernel cannot serve the request, or None if it can."""
+        if request.backend not in ("auto", self.backend) and GLUE not in self.tags:
+            return f"backend={request.backend!r} was asked for"
+        if self.archs is not None and request.arch not in self.archs:
+            return f"runs on {', '.join(self.archs)}, not {request.arch}"
+        if self.formats is not None and not set(request.formats) <= set(self.formats):
+            return f"takes {', '.join(self.formats)}, not {', '.join(request.formats)}"
+        if lacking := [trait for trait in self.needs if trait not in request.traits]:
+            return f"needs {' and '.join(lacking)}"
+        return _failures.get((self.name, request.arch)) or (self.missing() if self.missing else None)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The kernel picked for a request, and the reason each other one was passed over."""
+
+    request: Request
+    kernel: Kernel
+    passed_over: dict[str, str]
+
+    def __str__(self) -> str:
+        reasons = "".join(f"\n    not {name}: {reason}" for name, reason in self.passed_over.items())
+        return f"{self.request}: {self.kernel.name}{reasons}"
+
+
+_kernels: dict[str, Kernel] = {}
+_failures: dict[tuple[str, str], str] = {}
+_choices: dict[Request, Choice] = {}
+_used: dict[Request, Choice] = {}
+_warned: set[str] = set()
+_lock = threading.RLock()
+
+
+def register(op: str, backend: str, priority: int, *, name: str | None = None, **fields: Any) -> Callable[[F], F]:
+    """Decorates a kernel. `fields` are those of `Kernel`; the name is `backend.function` unless given."""
+
+    def add(run: F) -> F:
+        kernel = Kernel(name or f"{backend}.{run.__name__}", op, backend, run, priority, **fields)
+        with _lock:
+            if kernel.name in _kernels:
+                raise ValueError(f"name {kernel.name!r} is already registered; give this kernel another")
+            _kernels[kernel.name] = kernel
+            _choices.clear()
+        return run
+
+    return add
+
+
+def kernels(op: str | None = None) -> list[Kernel]:
+    """The registered kernels, highest priority first."""
+    for module in BACKEND_MODULES:
+        importlib.import_module(module)
+    return sorted((k for k in list(_kernels.values()) if op in (None, k.op)), key=lambda k: -k.priority)
+
+
+@functools.cache
+def arch_of(device: torch.device) -> str:
+    """'cpu', 'sm_90', 'gfx950' and so on, for a tensor's device."""
+    if device.type != "cuda":
+        return device.type
+    card = torch.cuda.get_device_properties(device)
+    return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+
+
+def choose(request: Request) -> Choice:
+    """Picks the kernel for a request, or raises with each candidate's obstacle."""
+    candidates = kernels(request.op)
+    obstacles = {kernel.name: kernel.obstacle(request) for kernel in candidates}
+    best = next((kernel for kernel in candidates if obstacles[kernel.name] is None), None)
+    if best is None:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in obstacles.items())
+        raise KernelUnavailable(
+            f"backend={request.backend!r} cannot run {request} ({reasons}). Use backend='auto' to take what can."
+        )
+    others = {name: reason or "lower priority" for name, reason in obstacles.items() if name != best.name}
+    return Choice(request, best, others)
+
+
+def warn_once(cause: str, message: str) -> None:
+    with _lock:
+        if cause in _warned:
+            return
+        _warned.add(cause)
+    warnings.warn(f"moe_mx: {message}", RuntimeWarning, stacklevel=3)
+
+
+def _first_choice(request: Request) -> Choice:
+    """`choose`, with a warning if the machine is what keeps a better kernel from running."""
+    choice = choose(request)
+    for kernel in kernels(request.op):
+        if kernel is choice.kernel:
+            break
+        reason = choice.passed_over[kernel.name]
+        if reason == _failures.get((kernel.name, request.arch)) or (
+            kernel.missing and kernel.archs and request.arch in kernel.archs and reason == kernel.missing()
+        ):
+            warn_once(reason, f"{kernel.name} cannot run, so {choice.kernel.name} does: {reason}")
+    _choices[request] = choice
+    return choice
+
+
+def dispatch(request: Request, *args: Any) -> Any:
+    """Runs the best kernel for a request. One that turns out to be unavailable is struck off for this process."""
+    while True:
+        choice = _choices.get(request) or _first_choice(request)
+        try:
+            result = choice.kernel.run(*args)
+        except KernelUnavailable as error:
+            if GLUE in choice.kernel.tags:  # the failure is that of an operation it called
+                raise
+            with _lock:
+                _failures[choice.kernel.name, request.arch] = str(error) or "unavailable"
+                _choices.clear()
+        else:
+            _used[request] = choice
+            return result
+
+
+def kernels_used(*, reset: bool = False) -> list[Choice]:
+    """The kernels that have run in this process, or since the last reset. Print one to see why it was picked."""
+    with _lock:
+        used = list(_used.values())
+        if reset:
+            _used.clear()
+    return used

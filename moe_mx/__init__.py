@@ -1,0 +1,42 @@
+"""Train Mixture-of-Experts layers with their expert GEMMs in MXFP8."""
+
+import importlib
+from typing import Any
+
+from moe_mx.config import Config
+from moe_mx.experts import Experts
+from moe_mx.grouped import grouped_mm
+from moe_mx.kernels.registry import KernelUnavailable, kernels_used
+from moe_mx.moe import MoE
+from moe_mx.tensor import MXTensor, quantize, to_blocked
+from moe_mx.weight_cache import reuse_weights
+
+__all__ = [
+    "Config",
+    "Experts",
+    "KernelUnavailable",
+    "MXTensor",
+    "MoE",
+    "grouped_mm",
+    "kernels_used",
+    "quantize",
+    "reuse_weights",
+    "to_blocked",
+]
+
+_LAZY = {
+    "Linear": "moe_mx.dense",
+    "convert": "moe_mx.integrations.conversion",
+    "expert_parallel": "moe_mx.parallel",
+    "linear": "moe_mx.dense",
+    "list_kernels": "moe_mx.extension",
+    "probe": "moe_mx.numerics",
+    "register_kernel": "moe_mx.extension",
+    "scaled_mm": "moe_mx.scaled",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'moe_mx' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,90 @@
+"""Argument checks. Each error names the argument, what it was and what it must be."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+MAX_EXPERTS = 1 << 16
+MAX_ROWS = 1 << 30
+MAX_WIDTH = 1 << 20
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
+def check_size(name: str, value: int, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} is {value!r}, but must be an integer")
+    if value < least or value > most:
+        raise ValueError(f"{name} is {value}, but must be between {least} and {most}")
+
+
+def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
+    if dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {dtype}, but must be {' or '.join(map(str, dtypes))}")
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: dict[str, int | None] | None,
+    dtypes: Collection[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """`shape` names each dimension and gives its size, or None for any size."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is sparse or nested, but must be a dense tensor")
+    check_dtype(name, value.dtype, dtypes)
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but must be on {device} like the other arguments")
+    if shape is not None and (
+        value.ndim != len(shape)
+        or any(size is not None and size != got for size, got in zip(shape.values(), value.shape, strict=True))
+    ):
+        wanted = ", ".join(dim if size is None else f"{dim}={size}" for dim, size in shape.items())
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must be [{wanted}]")
+
+
+def compute_dtype(x: Tensor, x_name: str, others: dict[str, Tensor | None]) -> torch.dtype:
+    """The autocast dtype if autocast is on. Otherwise x's, which the others must share."""
+    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    for name, other in others.items():
+        if other is not None and other.dtype != x.dtype:
+            raise TypeError(
+                f"{name} has dtype {other.dtype}, but {x_name} has {x.dtype}: cast one, or use torch.autocast"
+            )
+    return x.dtype
+
+
+def check_offset_values(offs: Tensor, rows: int) -> None:
+    """Only on the CPU. On a GPU, reading them would stall the host, so kernels answer bad offsets with NaN."""
+    if offs.device.type == "cpu":
+        start = 0
+        for group, end in enumerate(offs.tolist()):
+            if not start <= end <= rows:
+                raise ValueError(
+                    f"offs[{group}] is {end}, but must be between {start} and {rows}: "
+                    "offs holds each group's end, which never decreases or passes the input's length"
+                )
+            start = end
+
+
+def check_expert_ids(ids: Tensor, num_experts: int) -> None:
+    """Only on the CPU, like `check_offset_values`."""
+    if ids.device.type == "cpu" and len(bad := ids[(ids < 0) | (ids > num_experts)]):
+        raise ValueError(
+            f"top_k_index holds {int(bad[0])}, but ids must be between 0 and {num_experts - 1}, "
+            f"or {num_experts} for an unused slot"
+        )
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("moe_mx has no double backward, so it cannot run under create_graph=True")

@@ -1,0 +1,35 @@
+"""The `moe-mx` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when its command is used.
+COMMANDS = {
+    "train": ("moe_mx.recipes.train", "train a MoE language model"),
+    "finetune": ("moe_mx.recipes.finetune", "fine-tune a Hugging Face MoE"),
+    "compare": ("moe_mx.recipes.compare", "compare the loss, speed and memory of two runs"),
+    "doctor": ("moe_mx.doctor", "show the environment and the kernels chosen, and check them"),
+    "bench": ("moe_mx.bench.command", "time the op and the layer beside bf16"),
+}
+
+
+class UsageError(Exception):
+    """A mistake that the user can mend. The command prints its message without a traceback."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="moe-mx", description="Train Mixture-of-Experts layers in MXFP8.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            importlib.import_module(module).add_arguments(command)
+    args = parser.parse_args(argv)
+    try:
+        return importlib.import_module(COMMANDS[args.command][0]).run(args)
+    except UsageError as error:
+        print(f"moe-mx {args.command}: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,71 @@
+"""What a user can choose about the numerics and the kernels."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from moe_mx.checks import check_choice
+from moe_mx.kernels.operands import Region
+from moe_mx.kernels.registry import arch_of
+
+BACKENDS = ("auto", "cuda", "triton", "torch")
+ROUNDINGS = ("rceil", "floor")
+# These have FP8 tensor cores that know no block scales.
+SHARING_ARCHS = ("sm_89", "sm_90")
+
+
+@dataclass(frozen=True)
+class Config:
+    """How expert GEMMs are quantized and run.
+
+    scales: "strict" gives each 32 values their own scale. "shared" gives a region of them the largest of those,
+        which is what makes Hopper fast. "auto" is "shared" on sm_89 and sm_90 and "strict" elsewhere.
+    rounding: "rceil" picks the smallest scale that clips nothing; "floor" is the OCP rule.
+    wgrad: "high" computes the weight gradient from unquantized operands.
+    backend: "auto" takes the best kernel that can run. Any other raises if it cannot.
+    """
+
+    scales: Literal["auto", "strict", "shared"] = "auto"
+    rounding: Literal["rceil", "floor"] = "rceil"
+    wgrad: Literal["mxfp8", "high"] = "mxfp8"
+    backend: Literal["auto", "cuda", "triton", "torch"] = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("scales", self.scales, ("auto", "strict", "shared"))
+        check_choice("rounding", self.rounding, ROUNDINGS)
+        check_choice("wgrad", self.wgrad, ("mxfp8", "high"))
+        check_choice("backend", self.backend, BACKENDS)
+
+
+DEFAULT = Config()
+
+
+def config_or_default(config: Config | None) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config is a {type(config).__name__}, but must be a moe_mx.Config or None")
+    return DEFAULT if config is None else config
+
+
+def encode(config: Config) -> str:
+    """A Config as a string, which a torch operator can take."""
+    return f"{config.scales},{config.rounding},{config.wgrad},{config.backend}"
+
+
+class Settings(NamedTuple):
+    """A Config as it applies to one device."""
+
+    row: Region  # of x in forward, and of dy in dgrad and wgrad
+    tile: Region  # of the weights, and of x in wgrad
+    rounding: str
+    high_wgrad: bool
+    backend: str
+
+
+@functools.cache
+def resolve(encoded: str, device: torch.device) -> Settings:
+    scales, rounding, wgrad, backend = encoded.split(",")
+    shared = scales == "shared" or (scales == "auto" and arch_of(device) in SHARING_ARCHS)
+    row, tile = (Region.ROW, Region.TILE) if shared else (Region.BLOCK, Region.BLOCK)
+    return Settings(row, tile, rounding, wgrad == "high", backend)

@@ -1,0 +1,159 @@
+"""`grouped_mm`: a grouped matrix product whose forward, dgrad and wgrad run in MXFP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_mx import checks
+from moe_mx.config import Config, config_or_default, encode, resolve
+from moe_mx.kernels import ops
+from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
+from moe_mx.library import define
+from moe_mx.products import empty_gradient, project, weight_gradient
+
+# An operator cannot return None, so an empty tensor stands for a result that is not wanted.
+
+
+def _forward(
+    x: Tensor, w: Tensor, offs: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_x: bool, config: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns y and, if `keep_x`, the codes and scales of x for wgrad."""
+    s = resolve(config, x.device)
+    checks.check_offset_values(offs, len(x))
+    groups = ops.plan_groups(offs.contiguous(), len(x), s.backend)
+    rowwise, kept = ops.quantize_tokens(Tokens(x), groups, s.row, s.tile if keep_x else None, s.rounding, s.backend)
+    y = project(rowwise, w, groups, dtype, s, None if bias is None else bias.float().contiguous())
+    kept = kept or Operand.empty(0, x.shape[1], TILE, s.tile, x.device)
+    return y, kept.codes, kept.scales
+
+
+def _forward_fake(
+    x: Tensor, w: Tensor, offs: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_x: bool, config: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    chunks = max_chunks(x.shape[0], w.shape[0]) if keep_x else 0
+    kept = Operand.empty(chunks, x.shape[1], TILE, Region.BLOCK, x.device)
+    return x.new_empty((x.shape[0], w.shape[2]), dtype=dtype), kept.codes, kept.scales
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    w: Tensor,
+    offs: Tensor,
+    main_grad: Tensor | None,
+    dx_dtype: torch.dtype | None,
+    want_dbias: bool,
+    config: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns dx if its dtype is given, dw if x is (as codes with scales, or as floats), and dbias."""
+    s = resolve(config, dy.device)
+    groups = ops.plan_groups(offs.contiguous(), len(dy), s.backend)
+    regions = (None if dx_dtype is None else s.row, None if x_scales is None else s.row)
+    rowwise = colwise = None
+    if any(regions):
+        rowwise, colwise = ops.quantize_tokens(Tokens(dy), groups, *regions, s.rounding, s.backend)
+    dx = dy.new_empty(0) if dx_dtype is None else project(rowwise, w.mT, groups, dx_dtype, s)
+    del rowwise
+    if x is None:
+        dw = w.new_empty(0)
+    elif x_scales is None:
+        dw = weight_gradient(x, dy, w, main_grad, groups, s)
+    else:
+        dw = weight_gradient(Operand(x, x_scales, s.tile), colwise, w, main_grad, groups, s)
+    return dx, dw, ops.group_sums(dy, groups, s.backend) if want_dbias else dy.new_empty(0)
+
+
+def _backward_fake(
+    dy: Tensor,
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    w: Tensor,
+    offs: Tensor,
+    main_grad: Tensor | None,
+    dx_dtype: torch.dtype | None,
+    want_dbias: bool,
+    config: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        dy.new_empty(0) if dx_dtype is None else dy.new_empty((dy.shape[0], w.shape[1]), dtype=dx_dtype),
+        w.new_empty(0) if x is None or main_grad is not None else empty_gradient(w),
+        dy.new_empty((w.shape[0], w.shape[2]), dtype=torch.float32) if want_dbias else dy.new_empty(0),
+    )
+
+
+forward_op = define("_grouped_mm", _forward, _forward_fake)
+backward_op = define("_grouped_mm_backward", _backward, _backward_fake, mutates=("main_grad",))
+
+
+class GroupedMM(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        offs: Tensor,
+        main_grad: Tensor | None,
+        dtype: torch.dtype,
+        wgrad: str | None,
+        config: str,
+    ) -> Tensor:
+        y, codes, scales = forward_op(x, w, offs, bias, dtype, wgrad == "mxfp8", config)
+        if wgrad == "mxfp8":
+            ctx.save_for_backward(codes, scales, w, offs)
+        else:
+            ctx.save_for_backward(x if wgrad == "high" else None, None, w, offs)
+        # Every micro-batch writes to main_grad, so it must escape the version check on saved tensors.
+        ctx.main_grad, ctx.x_dtype, ctx.config = main_grad, x.dtype, config
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        checks.refuse_double_backward()
+        want_dx, want_dw, want_dbias = ctx.needs_input_grad[:3]
+        dx_dtype = ctx.x_dtype if want_dx else None
+        dx, dw, dbias = backward_op(dy, *ctx.saved_tensors, ctx.main_grad, dx_dtype, want_dbias, ctx.config)
+        want_dw = want_dw and ctx.main_grad is None
+        return (dx if want_dx else None, dw if want_dw else None, dbias if want_dbias else None, *[None] * 5)
+
+
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: Config | None = None,
+    main_grad: Tensor | None = None,
+) -> Tensor:
+    """Multiplies each group of rows by its own matrix, like `torch.nn.functional.grouped_mm`.
+
+    mat_a: [M, K]. mat_b: [E, K, N], in any memory layout. bias: [E, N].
+    offs: int32 [E], the end row of each group. Groups may have any size, and rows past `offs[-1]` give zeros.
+    main_grad: float32, in mat_b's shape. Backward adds the weight gradient to it and leaves `mat_b.grad` alone.
+
+    Returns [M, N] in `out_dtype`, by default mat_a's dtype or autocast's.
+    """
+    config = config_or_default(config)
+    checks.check_tensor("mat_a", mat_a, {"M": None, "K": None})
+    checks.check_tensor("mat_b", mat_b, {"E": None, "K": mat_a.shape[1], "N": None}, device=mat_a.device)
+    experts, k, n = mat_b.shape
+    checks.check_size("the number of rows in mat_a", mat_a.shape[0], 0, checks.MAX_ROWS)
+    checks.check_size("the number of experts in mat_b", experts, 1, checks.MAX_EXPERTS)
+    checks.check_size("K of mat_b", k, 0, checks.MAX_WIDTH)
+    checks.check_size("N of mat_b", n, 0, checks.MAX_WIDTH)
+    checks.check_tensor("offs", offs, {"E": experts}, (torch.int32,), mat_a.device)
+    if bias is not None:
+        checks.check_tensor("bias", bias, {"E": experts, "N": n}, device=mat_a.device)
+    if main_grad is not None:
+        checks.check_tensor("main_grad", main_grad, {"E": experts, "K": k, "N": n}, (torch.float32,), mat_a.device)
+    dtype = checks.compute_dtype(mat_a, "mat_a", {"mat_b": mat_b})
+    if out_dtype is not None:
+        checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
+    wgrad = config.wgrad if mat_b.requires_grad and torch.is_grad_enabled() else None
+    if wgrad == "high" and mat_a.dtype != dtype:
+        mat_a = mat_a.to(dtype)
+    return GroupedMM.apply(mat_a, mat_b, bias, offs, main_grad, out_dtype or dtype, wgrad, encode(config))

@@ -1,0 +1,1 @@
+"""Sample training runs."""

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("default", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("default")
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs an sm_90 GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

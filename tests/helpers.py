@@ -1,0 +1,93 @@
+"""Inputs and comparisons that many tests share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import moe_mx
+from tests import oracle
+
+TOLERANCE = 5e-3
+
+
+def gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+devices = pytest.mark.parametrize("device", ["cpu", gpu("cuda")])
+backends = pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), gpu("cuda", "torch"), gpu("cuda", "cuda")])
+scale_modes = pytest.mark.parametrize("scales", ["strict", "shared"])
+
+
+def golden(*kinds):
+    """The golden cases of these kinds, each a dict of its description and its tensors."""
+    with np.load(Path(__file__).parent / "data" / "vectors.npz", allow_pickle=False) as file:
+        cases = [case for case in json.loads(str(file["index"])) if case["kind"] in kinds]
+        for case in cases:
+            prefix = case["name"] + "/"
+            case |= {key.removeprefix(prefix): torch.from_numpy(file[key]) for key in file if key.startswith(prefix)}
+    return cases
+
+
+def error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE, what=""):
+    """By relative error, which zeros fail. Where `expected` is all zero, `actual` must be too."""
+    assert actual.shape == expected.shape, what
+    if expected.any():
+        assert error(actual, expected) < tolerance, f"{what}: relative error {error(actual, expected):.2e}"
+    else:
+        assert not actual.any(), f"{what} must be zero"
+
+
+def assert_same(actual, expected):
+    """Two sequences of tensors hold the same values, none of them NaN."""
+    for position, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        assert a.dtype == b.dtype and torch.equal(a, b), f"result {position} differs"
+
+
+def offsets(sizes, device):
+    return torch.tensor(sizes).cumsum(0).int().to(device)
+
+
+def problem(sizes, k, n, device, dtype=torch.bfloat16, spare_rows=0):
+    """Random x [M, K], w [E, K, N], dy [M, N] and offs."""
+    rows = sum(sizes) + spare_rows
+    shapes = (rows, k), (len(sizes), k, n), (rows, n)
+    return *(torch.randn(shape, device=device).to(dtype) for shape in shapes), offsets(sizes, device)
+
+
+def run(x, w, dy, offs, config=None, fn=moe_mx.grouped_mm, **options):
+    """Returns y, dx and dw."""
+    x, w = x.detach().requires_grad_(), w.detach().requires_grad_()
+    y = fn(x, w, offs=offs, config=config, **options)
+    return y.detach(), *torch.autograd.grad(y, (x, w), dy)
+
+
+def assert_matches_oracle(results, x, w, dy, offs, config):
+    """Judges each expert on its own, and the rows past the last one."""
+    expected = oracle.grouped_mm(x, w, dy, offs, config.scales, config.rounding, config.wgrad)
+    for e, rows in enumerate([*oracle.spans(offs), slice(int(offs[-1]), None)]):
+        for name, actual, wanted in zip(("y", "dx", "dw"), results, expected, strict=True):
+            part = slice(e, e + 1) if name == "dw" else rows
+            assert_close(actual[part], wanted[part], what=f"{name} of expert {e}")
+
+
+def layer_problem(tokens, hidden, intermediate, experts, k, device, config=None, dtype=torch.bfloat16):
+    """An `Experts`, and random x, index, weights and dy for it."""
+    layer = moe_mx.Experts(experts, hidden, intermediate, config=config, device=device, dtype=dtype)
+    weights, index = torch.randn(tokens, experts, device=device).softmax(1).topk(k)
+    x, dy = torch.randn(2, tokens, hidden, device=device, dtype=dtype)
+    return layer, x, index, weights, dy
+
+
+def run_layer(layer, x, index, weights, dy):
+    """Returns y and the gradients of x, weights, gate_up_proj and down_proj."""
+    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+    y = layer(x, index, weights)
+    return y.detach(), *torch.autograd.grad(y, (x, weights, layer.gate_up_proj, layer.down_proj), dy)
