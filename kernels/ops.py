@@ -12,6 +12,7 @@ from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 WIDTH_OF_8 = "a width that is a multiple of 8"
+RCEIL_OR_FLOOR = "rceil or floor scales"
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
@@ -37,7 +38,8 @@ def quantize(x: Tensor, region: Region, rounding: str, backend: str) -> tuple[Te
 
     Here and in every quantizer, all codes under scale 255 are 0x7F.
     """
-    return dispatch(_request("quantize", x, backend, "e4m3"), x, region, rounding)
+    traits = (RCEIL_OR_FLOOR,) if rounding in ("rceil", "floor") else ()
+    return dispatch(_request("quantize", x, backend, "e4m3", traits=traits), x, region, rounding)
 
 
 def quantize_weights(w: Tensor, region: Region, rounding: str, backend: str) -> Operand:
