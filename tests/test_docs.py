@@ -1,0 +1,51 @@
+"""Runs the Python samples of the README and the docs, so that none goes stale."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page):
+    """The page's Python blocks as one script. Every other line is left blank, so tracebacks give the page's lines."""
+    script, language, indent = [], None, 0
+    for line in page.splitlines():
+        text = line.lstrip()
+        fence = text.startswith("```")
+        if fence and language is None:
+            language, indent = text.removeprefix("```").strip().partition(" ")[0].lower(), len(line) - len(text)
+        elif fence:
+            language = None
+        script.append(line[indent:] if language in ("python", "py") and not fence else "")
+    assert language is None, "a code block is never closed"
+    return "\n".join(script) + "\n"
+
+
+def run_page(page, folder):
+    """In a process of its own, as a reader would: samples register kernels, start process groups and write files."""
+    script = folder / f"{page.stem}_md.py"
+    script.write_text(samples(page.read_text(encoding="utf-8")), encoding="utf-8")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    return subprocess.run([sys.executable, script], cwd=folder, env=env, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if samples(page.read_text(encoding="utf-8")).strip()], ids=lambda page: page.name
+)
+def test_samples_run(page, tmp_path):
+    result = run_page(page, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_broken_sample_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 1\n```\n```sh\nnot python\n```\n- item\n  ```python\n  assert x == 2\n  ```\n")
+    result = run_page(page, tmp_path)
+    assert result.returncode == 1
+    assert "line 9" in result.stderr and "AssertionError" in result.stderr
