@@ -4,8 +4,10 @@ import importlib
 from typing import Any
 
 from moe_mx.config import Config
+from moe_mx.dense import Linear, linear
 from moe_mx.experts import Experts
 from moe_mx.grouped import grouped_mm
+from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.moe import MoE
 from moe_mx.tensor import MXTensor, quantize, to_blocked
@@ -15,20 +17,21 @@ __all__ = [
     "Config",
     "Experts",
     "KernelUnavailable",
+    "Linear",
     "MXTensor",
     "MoE",
+    "convert",
     "grouped_mm",
     "kernels_used",
+    "linear",
     "quantize",
     "reuse_weights",
     "to_blocked",
+    "unconvert",
 ]
 
 _LAZY = {
-    "Linear": "moe_mx.dense",
-    "convert": "moe_mx.integrations.conversion",
     "expert_parallel": "moe_mx.parallel",
-    "linear": "moe_mx.dense",
     "list_kernels": "moe_mx.extension",
     "probe": "moe_mx.numerics",
     "register_kernel": "moe_mx.extension",

@@ -1,0 +1,75 @@
+"""What `convert` needs to know about one kind of module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import MethodType
+
+from torch import Tensor, nn
+
+from moe_mx import checks
+from moe_mx.config import Config
+from moe_mx.experts import ExpertWeights
+
+# The last four arguments of `run_experts`.
+ExpertArguments = tuple[ExpertWeights, ExpertWeights, Config, Callable[[Tensor], Tensor]]
+
+
+class Adapter(ABC):
+    """Switches one kind of module to MXFP8 and back, and leaves its parameters, hooks and identity alone."""
+
+    @abstractmethod
+    def matches(self, module: nn.Module) -> bool:
+        """Whether the module is of this kind, converted or not."""
+
+    @abstractmethod
+    def obstacle(self, module: nn.Module) -> str | None:
+        """Why the module cannot be converted, or None if it can."""
+
+    @abstractmethod
+    def describe(self, module: nn.Module) -> str:
+        """How the converted module runs."""
+
+    @abstractmethod
+    def apply(self, module: nn.Module, config: Config) -> None:
+        """Converts the module, or changes its config if it is converted."""
+
+    @abstractmethod
+    def revert(self, module: nn.Module) -> bool:
+        """Undoes `apply`. Returns whether there was anything to undo."""
+
+    def exclude(self, module: nn.Module) -> None:
+        """Makes sure that the module runs unquantized."""
+        self.revert(module)
+
+
+def dtype_obstacle(module: nn.Module) -> str | None:
+    for name, parameter in module.named_parameters():
+        if parameter.dtype not in checks.FLOATS:
+            return f"{name} has dtype {parameter.dtype}, but must be bfloat16, float16 or float32"
+    return None
+
+
+def _captured_forwards(module: nn.Module) -> list[str]:
+    """The attributes that hold the class's forward, bound. accelerate's device hooks call the module through them."""
+    forward = type(module).forward
+    return [name for name in ("forward", "_old_forward") if getattr(vars(module).get(name), "__func__", 0) is forward]
+
+
+def class_obstacle(module: nn.Module, *classes: type[nn.Module]) -> str | None:
+    """Why `set_class` would drop behaviour or have no effect on a module that should be of one of these classes."""
+    if type(module) not in classes:
+        return (
+            f"{type(module).__name__} is a subclass of {classes[0].__name__}, whose changes would be lost "
+            "(if fully_shard made it, convert first)"
+        )
+    if "forward" in vars(module) and not _captured_forwards(module):
+        return "another library has replaced its forward (convert first)"
+    return dtype_obstacle(module)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Changes a module's behaviour in place. Unlike a patched `forward`, this survives copying and replication."""
+    captured = _captured_forwards(module)
+    module.__class__ = cls
+    for name in captured:
+        setattr(module, name, MethodType(cls.forward, module))

@@ -1,0 +1,161 @@
+"""`convert`: switches the experts of an existing model to MXFP8, in place."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from moe_mx.config import DEFAULT, Config, config_or_default
+from moe_mx.experts import Experts
+from moe_mx.integrations.adapter import Adapter, ExpertArguments
+from moe_mx.integrations.linears import LinearAdapter
+
+Filter = Callable[[str, nn.Module], bool | Config]
+
+# A model can hold a framework's modules only if the framework is imported, so no adapter imports one that is not.
+FRAMEWORKS = {
+    "transformers.integrations.moe": ("moe_mx.integrations.transformers", "InterfaceAdapter"),
+    "transformers.models.llama4.modeling_llama4": ("moe_mx.integrations.llama4", "Llama4Adapter"),
+}
+LINEAR = LinearAdapter()
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `convert` did, by module name: how each converted module now runs, and why each other was skipped."""
+
+    converted: dict[str, str]
+    skipped: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"moe_mx: {len(self.converted)} converted, {len(self.skipped)} skipped"]
+        for outcome, modules in (("converted", self.converted), ("skipped", self.skipped)):
+            lines += [f"  {outcome} {name or '(the model itself)'}: {text}" for name, text in modules.items()]
+        return "\n".join(lines)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def _expert_adapters() -> list[Adapter]:
+    loaded = (adapter for framework, adapter in FRAMEWORKS.items() if framework in sys.modules)
+    return [getattr(importlib.import_module(module), name)() for module, name in loaded]
+
+
+def _chosen_linears(model: nn.Module, linears: str | Sequence[str]) -> set[str]:
+    patterns = [linears] if isinstance(linears, str) else linears
+    if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"linears is {linears!r}, but must be a pattern of module names such as '*.mlp.*', or a list")
+    names = [name for name, module in model.named_modules() if LINEAR.matches(module)]
+    chosen = set()
+    for pattern in patterns:
+        matched = {name for name in names if fnmatchcase(name, pattern)}
+        if not matched:
+            known = ", ".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)) or "none"
+            raise ValueError(f"linears holds {pattern!r}, which names no nn.Linear. The model has: {known}")
+        chosen |= matched
+    # PEFT's low-rank factors live under the layer that they adapt, and are too thin to gain anything.
+    return {name for name in chosen if not {"lora_A", "lora_B"} & set(name.split("."))}
+
+
+def _left_alone(module: nn.Module) -> str | None:
+    """What to report about a module that no adapter takes, if it seems to hold experts."""
+    if isinstance(module, Experts):
+        return "it is a moe_mx.Experts already"
+    if type(module).__name__.endswith(("Experts", "GroupedMLP", "SequentialMLP")):
+        return f"{type(module).__name__} is not a kind of experts that convert knows; see docs/integrations.md"
+    return None
+
+
+def _decide(filter: Filter | None, name: str, module: nn.Module, config: Config) -> Config | None:
+    verdict = True if filter is None else filter(name, module)
+    if isinstance(verdict, bool):
+        return config if verdict else None
+    if not isinstance(verdict, Config):
+        raise TypeError(f"filter returned {verdict!r} for {name!r}, but must return True, False or a moe_mx.Config")
+    return verdict
+
+
+def convert(
+    model: nn.Module,
+    config: Config | None = None,
+    filter: Filter | None = None,
+    *,
+    linears: str | Sequence[str] = (),
+) -> Report:
+    """Makes the model's experts run in MXFP8. Its parameters, `state_dict` and optimizer stay as they are.
+
+    filter: called as `filter(name, module)` for each module that can be converted. It returns True to convert it,
+        False to keep it unquantized, or a `Config` to use in place of `config`.
+    linears: shell-style patterns of module names, such as "*.shared_experts.*". Each `nn.Linear` that matches one is
+        converted too.
+
+    Converting again applies the new choices. If this raises, as it does when nothing would be converted, the model
+    is unchanged.
+    """
+    _check_model(model)
+    config = config_or_default(config)
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter is a {type(filter).__name__}, but must be a function of (name, module) or None")
+    adapters, chosen_linears = _expert_adapters(), _chosen_linears(model, linears)
+
+    plan: dict[str, tuple[Adapter, nn.Module, Config | None]] = {}
+    skipped: dict[str, str] = {}
+    for name, module in model.named_modules():
+        adapter = LINEAR if name in chosen_linears else next((a for a in adapters if a.matches(module)), None)
+        if adapter is None:
+            reason = _left_alone(module)
+            if reason and not any(not outer or name.startswith(f"{outer}.") for outer in (*plan, *skipped)):
+                skipped[name] = reason
+        elif reason := adapter.obstacle(module):
+            skipped[name] = reason
+        else:
+            plan[name] = adapter, module, _decide(filter, name, module, config)
+            if plan[name][2] is None:
+                skipped[name] = "the filter keeps it unquantized"
+
+    if plan.keys() <= skipped.keys():
+        found = f"\n{Report({}, skipped)}" if skipped else " It takes the MoE models of transformers and torchtitan."
+        raise ValueError(
+            f"convert found nothing to convert in {type(model).__name__}. For a model of your own, use moe_mx.Experts "
+            f"or moe_mx.grouped_mm; for dense layers, pass linears=.{found}"
+        )
+
+    converted = {}
+    for name, (adapter, module, choice) in plan.items():
+        if choice is None:
+            adapter.exclude(module)
+        else:
+            adapter.apply(module, choice)
+            converted[name] = adapter.describe(module) + ("" if choice == DEFAULT else f", {choice}")
+    return Report(converted, skipped)
+
+
+def unconvert(model: nn.Module) -> list[str]:
+    """Undoes `convert`, also on a copy of a converted model. Returns the names of the modules that it restored."""
+    _check_model(model)
+    adapters = [*_expert_adapters(), LINEAR]
+    found = [(name, module, a) for name, module in model.named_modules() for a in adapters if a.matches(module)]
+    return [name for name, module, adapter in found if adapter.revert(module)]
+
+
+def runs_in_mxfp8(module: nn.Module) -> bool:
+    """Whether this is an experts module of transformers that is converted or has `experts_implementation="moe_mx"`."""
+    if "moe_mx_config" in vars(module):
+        return True
+    return "has_gate" in vars(module) and getattr(module.config, "_experts_implementation", None) == "moe_mx"
+
+
+def expert_weights(module: nn.Module) -> ExpertArguments | None:
+    """What a module for which `runs_in_mxfp8` holds would pass to `run_experts` now. None for any other module."""
+    if not runs_in_mxfp8(module):
+        return None
+    from moe_mx.integrations import transformers
+
+    return transformers.expert_weights(module)

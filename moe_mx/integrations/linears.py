@@ -1,0 +1,35 @@
+"""Converts `nn.Linear`."""
+
+from torch import nn
+
+from moe_mx.config import Config
+from moe_mx.dense import Linear
+from moe_mx.integrations.adapter import Adapter, class_obstacle, set_class
+
+
+class ConvertedLinear(Linear):
+    """A `moe_mx.Linear` that was an `nn.Linear`, and that `unconvert` turns back."""
+
+
+class LinearAdapter(Adapter):
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        if type(module) is Linear:
+            return "it is a moe_mx.Linear already"
+        return class_obstacle(module, nn.Linear, ConvertedLinear)
+
+    def describe(self, module: nn.Module) -> str:
+        return "dense linear"
+
+    def apply(self, module: nn.Module, config: Config) -> None:
+        set_class(module, ConvertedLinear)
+        vars(module)["config"] = config
+
+    def revert(self, module: nn.Module) -> bool:
+        if type(module) is not ConvertedLinear:
+            return False
+        set_class(module, nn.Linear)
+        del module.config
+        return True

@@ -1,0 +1,71 @@
+"""Llama 4 in transformers, which never calls the experts interface.
+
+Its own block sends every token to every expert, scaled by a score that is zero for all but the chosen ones. A gated
+expert without biases maps zero to zero, so the converted block sends each token to its chosen experts only.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
+
+from moe_mx.config import Config
+from moe_mx.integrations.adapter import Adapter, class_obstacle, set_class
+from moe_mx.integrations.transformers import describe_experts, experts_forward
+
+
+class ConvertedLlama4Experts(Llama4TextExperts):
+    has_gate, has_bias, is_transposed = True, False, True
+    _apply_gate = _default_apply_gate
+    forward = experts_forward
+
+
+class ConvertedLlama4Moe(Llama4TextMoe):
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(hidden)
+        scores, index = scores.topk(self.top_k, dim=1)
+        # The score scales an expert's input, not its output, so each slot is a token of its own with weight 1.
+        slots = (hidden[:, None] * scores[..., None]).flatten(0, 1)
+        index = index.reshape(-1, 1)
+        routed = self.experts(slots, index, torch.ones_like(index, dtype=torch.float32))
+        if self.top_k > 1:
+            routed = routed.unflatten(0, (-1, self.top_k)).sum(1)
+        shared = self.shared_expert(hidden)
+        return shared + routed.to(shared.dtype), logits
+
+
+def _experts(block: Any) -> Any:
+    """The module with the weights, under whatever wraps it (PEFT does, once for each adapted parameter)."""
+    return next((module for module in block.experts.modules() if isinstance(module, Llama4TextExperts)), block.experts)
+
+
+class Llama4Adapter(Adapter):
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, Llama4TextMoe)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        experts = _experts(module)
+        if not isinstance(experts, Llama4TextExperts):
+            return f"its experts have been replaced by {type(experts).__name__}"
+        return class_obstacle(experts, Llama4TextExperts, ConvertedLlama4Experts) or class_obstacle(
+            module, Llama4TextMoe, ConvertedLlama4Moe
+        )
+
+    def describe(self, module: nn.Module) -> str:
+        return describe_experts(_experts(module))
+
+    def apply(self, module: nn.Module, config: Config) -> None:
+        set_class(module, ConvertedLlama4Moe)
+        set_class(_experts(module), ConvertedLlama4Experts)
+        _experts(module).moe_mx_config = config
+
+    def revert(self, module: nn.Module) -> bool:
+        if not isinstance(module, ConvertedLlama4Moe):
+            return False
+        set_class(module, Llama4TextMoe)
+        set_class(_experts(module), Llama4TextExperts)
+        del _experts(module).moe_mx_config
+        return True

@@ -1,0 +1,114 @@
+"""The experts of transformers. Importing this module registers `experts_implementation="moe_mx"`."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
+
+from moe_mx.config import DEFAULT, Config
+from moe_mx.experts import ExpertWeights, run_experts, swiglu
+from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle
+
+NAME = "moe_mx"
+
+
+def is_silu(activation: object) -> bool:
+    return activation is F.silu or type(activation) in (nn.SiLU, SiLUActivation)
+
+
+def _activation(module: Any) -> Callable[[Tensor], Tensor]:
+    """`swiglu` itself where the module computes just that, since `run_experts` fuses no other function."""
+    if not module.has_gate:
+        return module.act_fn
+    default_gate = getattr(module._apply_gate, "__func__", None) is _default_apply_gate
+    return swiglu if default_gate and is_silu(module.act_fn) else module._apply_gate
+
+
+def _projection(module: Any, name: str) -> ExpertWeights:
+    # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
+    weight = getattr(module, name)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    return ExpertWeights(weight.mT if module.is_transposed else weight, bias)
+
+
+def expert_weights(module: Any) -> ExpertArguments:
+    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
+    return up, _projection(module, "down_proj"), getattr(module, "moe_mx_config", DEFAULT), _activation(module)
+
+
+def experts_forward(self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The function that transformers calls in place of an experts module's own forward."""
+    up, down, config, activation = expert_weights(self)
+    # Some families keep their residual stream in float32 beside bfloat16 weights.
+    hidden = hidden_states if torch.is_autocast_enabled(up.weight.device.type) else hidden_states.to(up.weight.dtype)
+    return run_experts(hidden, top_k_index, top_k_weights, up, down, config, activation).to(hidden_states.dtype)
+
+
+ExpertsInterface.register(NAME, experts_forward)
+
+
+def describe_experts(module: Any) -> str:
+    if _activation(module) is swiglu and not module.has_bias and module.moe_mx_config.wgrad == "mxfp8":
+        return "fused SwiGLU experts"
+    return "experts as two grouped GEMMs"
+
+
+class LayerConfig:
+    """One layer's view of the model's config, with an experts implementation of its own.
+
+    All layers share the model's config, so a choice made there could not differ between them. Choosing here, and not
+    by replacing `forward`, also keeps the wrappers of tensor parallelism and of device maps in the path.
+    """
+
+    def __init__(self, model_config: Any, implementation: str) -> None:
+        self.model_config = model_config
+        self._experts_implementation = implementation
+
+    def __getattr__(self, name: str) -> Any:
+        # copy and pickle look for special methods on an instance that has no attributes yet.
+        if name == "model_config" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.model_config, name)
+
+
+def _asks_the_interface(module: nn.Module) -> bool:
+    """Whether the forward that runs is the one that `use_experts_implementation` wrote, for unquantized experts."""
+    own = vars(module).get("forward")
+    forward = own.__func__ if isinstance(own, MethodType) else type(module).forward
+    return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in getattr(forward, "__closure__", None) or ())
+
+
+class InterfaceAdapter(Adapter):
+    """Modules whose class is decorated with `use_experts_implementation`."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return {"config", "has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        if reason := dtype_obstacle(module):
+            return reason
+        if not _asks_the_interface(module):
+            return "its forward has been replaced, and no longer asks transformers for an experts implementation"
+        return None
+
+    def describe(self, module: nn.Module) -> str:
+        return describe_experts(module)
+
+    def apply(self, module: nn.Module, config: Config) -> None:
+        self.revert(module)
+        vars(module).update(config=LayerConfig(module.config, NAME), moe_mx_config=config)
+
+    def revert(self, module: Any) -> bool:
+        if isinstance(module.config, LayerConfig):
+            module.config = module.config.model_config
+        return vars(module).pop("moe_mx_config", None) is not None
+
+    def exclude(self, module: Any) -> None:
+        self.revert(module)
+        if module.config._experts_implementation == NAME:
+            module.config = LayerConfig(module.config, "grouped_mm")
