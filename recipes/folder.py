@@ -1,0 +1,112 @@
+"""A run's folder: what it holds, and whether a command may continue the run in it."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from moe_mx.cli import UsageError
+from moe_mx.recipes.files import replacing
+from moe_mx.recipes.text import open_text
+
+FORMAT = 1
+RUN, METRICS, PLOT, CHECKPOINT, TOKENS = "run.json", "metrics.jsonl", "loss.png", "checkpoint", ".cache/tokens.bin"
+MODEL_CONFIG = "config.json"  # marks a Hugging Face model, which `finetune` saves here
+
+# These may change when a run resumes. Any other setting makes it another run.
+ADJUSTABLE = {
+    "mxfp8.backend",
+    "training.checkpoint_every",
+    "training.compile",
+    "training.ep",
+    "training.eval_every",
+    "training.micro_batch_size",
+    "training.probe_every",
+    "training.recompute",
+    "training.steps",
+}
+
+Row = dict[str, Any]
+
+
+@contextlib.contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """Makes the folder and keeps other runs out of it. The lock ends with the process, however that ends."""
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out is {out}, which is a file, but must be a folder")
+    if not (out / RUN).exists():
+        for name in (METRICS, PLOT, CHECKPOINT, MODEL_CONFIG):
+            if (out / name).exists():
+                raise UsageError(f"{out / name} belongs to no run of moe-mx, and is in the way; choose another --out")
+    cache = (out / TOKENS).parent
+    cache.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(cache / "lock").acquire(timeout=2)
+    except filelock.Timeout:
+        raise UsageError(f"another run is writing to {out}; choose another --out") from None
+    with lock:
+        yield
+
+
+def read_run(out: Path) -> dict[str, Any] | None:
+    path = out / RUN
+    if not path.exists():
+        return None
+    try:
+        with open_text(path) as file:
+            run = json.load(file)
+        version, _ = run["format"], run["settings"].keys()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UsageError(f"{path} is damaged, or was not written by moe-mx") from None
+    if version != FORMAT:
+        raise UsageError(f"{path} has format {version!r}, but this release reads format {FORMAT}; upgrade moe-mx")
+    return run
+
+
+def write_run(out: Path, run: dict[str, Any]) -> None:
+    with replacing(out / RUN) as file:
+        file.write(json.dumps({"format": FORMAT} | run, indent=2).encode() + b"\n")
+
+
+def differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    """The settings in which two runs differ. One that only a later release records is no difference."""
+    return [key for key in a if key in b and a[key] != b[key]]
+
+
+def check_continues(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns what the folder's run recorded, or nothing if it never took a step. Raises if it is another run."""
+    run = read_run(out)
+    if run is None or not ((out / CHECKPOINT).exists() or ((out / METRICS).exists() and read_metrics(out / METRICS))):
+        return {}
+    before = run["settings"]
+    if changed := [key for key in differences(before, settings) if key not in ADJUSTABLE]:
+        changes = ", ".join(f"{key} was {before[key]!r} and is now {settings[key]!r}" for key in changed)
+        raise UsageError(f"{out} holds another run: {changes}. Choose another --out, or delete the folder")
+    return run
+
+
+def read_metrics(path: Path) -> list[Row]:
+    """Every row, but for a last one that a kill cut short."""
+    rows = []
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                if not line.strip() or not line.endswith("\n"):
+                    continue
+                row = None
+            if not (isinstance(row, dict) and type(row.get("step")) is int and type(row.get("loss")) in (int, float)):
+                raise UsageError(f'{path}, line {number} must be a JSON object with numbers under "step" and "loss"')
+            rows.append(row)
+    return rows
+
+
+def rewind_metrics(path: Path, step: int) -> None:
+    """Drops the rows after `step`, which a resumed run is about to write again."""
+    rows = read_metrics(path) if path.exists() else []
+    with replacing(path) as file:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in rows if row["step"] <= step)

@@ -1,0 +1,58 @@
+"""Reading a step's results and timing it, without making the GPU wait for the host."""
+
+import sys
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_mx.recipes.folder import Row
+
+
+class Moment:
+    """The time at which the device finishes all that has been asked of it so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds, self.event = time.perf_counter(), None
+        if device.type == "cuda":
+            self.event = torch.cuda.Event(enable_timing=True)
+            self.event.record()
+
+    def seconds_since(self, start: "Moment") -> float:
+        """Waits for this moment to pass."""
+        if self.event is None:
+            return self.seconds - start.seconds
+        self.event.synchronize()
+        return start.event.elapsed_time(self.event) / 1000  # type: ignore[union-attr]
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Reading:
+    """A step's metrics on their way to the host. Ask for `row` a step later, when they have long arrived."""
+
+    def __init__(self, step: int, tokens: int, metrics: dict[str, Any], start: Moment, device: torch.device) -> None:
+        self.step, self.tokens, self.start, self.device = step, tokens, start, device
+        self.metrics = {k: v.to("cpu", non_blocking=True) if isinstance(v, Tensor) else v for k, v in metrics.items()}
+        self.end = Moment(device)
+
+    def row(self) -> Row:
+        speed = self.tokens / self.end.seconds_since(self.start)
+        metrics = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in self.metrics.items()}
+        return {
+            "step": self.step,
+            **metrics,
+            "tokens": self.step * self.tokens,
+            "tokens_per_second": round(speed, 1),
+            "peak_memory_bytes": peak_memory(self.device),
+        }

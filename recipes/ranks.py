@@ -1,0 +1,102 @@
+"""The processes of a run: one, or all that torchrun starts."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_mx.cli import UsageError
+
+T = TypeVar("T")
+
+# The other ranks wait this long while the first reads the corpus.
+PATIENCE = datetime.timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    control: dist.ProcessGroup | None = None  # on the CPU, for all but tensors; None without torchrun
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a model computes in, outside its experts. Most CPUs have no bf16 arithmetic."""
+        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+
+    def sharder(self, ep: int) -> Callable[[nn.Module], object]:
+        """Returns what to call on each block of a model and then on the whole, to spread it over the ranks."""
+        if self.control is None:
+            return lambda module: None
+        raise UsageError("this release trains in one process; launch it without torchrun")
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            print(message, flush=True)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.control is not None:
+            dist.all_reduce(x)
+        return x
+
+    def each(self, action: Callable[[], T]) -> T:
+        """Runs `action` on every rank. A mistake that one rank finds stops them all, with its message."""
+        result, mistake = _attempt(action)
+        mistakes = self._gather(mistake)
+        for rank, found in enumerate(mistakes):
+            if found is not None:
+                raise UsageError(found if len(set(mistakes)) == 1 else f"on rank {rank}, {found}")
+        return result
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Runs `action` on rank 0. Every rank gets its result, or stops with its message."""
+        result, mistake = self._gather(_attempt(action) if self.rank == 0 else None)[0]
+        if mistake is not None:
+            raise UsageError(mistake)
+        return result
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.control is not None:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
+    try:
+        return action(), None
+    except (UsageError, OSError) as error:
+        return None, str(error)
+
+
+@contextlib.contextmanager
+def start_ranks(device_type: str) -> Iterator[Ranks]:
+    """Joins torchrun's job, if there is one: through NCCL if each rank has a GPU to itself, and otherwise gloo."""
+    gpus = torch.cuda.device_count() if device_type != "cpu" and torch.cuda.is_available() else 0
+    if device_type == "cuda" and not gpus:
+        raise UsageError("--device is cuda, but torch finds no GPU")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        yield Ranks(device)
+        return
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    nccl = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    dist.init_process_group(
+        "nccl" if nccl else "gloo", store=store, rank=rank, world_size=size, device_id=device if nccl else None
+    )
+    control = dist.new_group(backend="gloo", timeout=PATIENCE)
+    yield Ranks(device, rank, size, control)
+    # After an error, the other ranks may never get here; torchrun ends them.
+    dist.barrier(control)
+    dist.destroy_process_group()
