@@ -33,13 +33,22 @@ def plan_groups(offs: Tensor, rows: int, backend: str) -> Groups:
     return dispatch(_request("plan_groups", offs, backend), offs, rows)
 
 
-def quantize(x: Tensor, region: Region, rounding: str, backend: str) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, region: Region, rounding: str, backend: str, format: str = "e4m3", ties: str = "even"
+) -> tuple[Tensor, Tensor]:
     """x: [batch, rows, depth], any strides. Returns contiguous uint8 codes and scales [batch, rows, blocks].
 
-    Here and in every quantizer, all codes under scale 255 are 0x7F.
+    Here and in every quantizer, all codes under scale 255 are 0x7F, or 0 in e2m1, which has no NaN.
+    e2m1 packs two codes a byte, the first in the low half. A kernel gets `format` and `ties` only if it is not e4m3.
     """
     traits = (RCEIL_OR_FLOOR,) if rounding in ("rceil", "floor") else ()
-    return dispatch(_request("quantize", x, backend, "e4m3", traits=traits), x, region, rounding)
+    element = () if format == "e4m3" else (format, ties)
+    return dispatch(_request("quantize", x, backend, format, traits=traits), x, region, rounding, *element)
+
+
+def dequantize(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype, backend: str) -> Tensor:
+    """The inverse of `quantize`, from codes and scales of any strides. Returns [batch, rows, depth], contiguous."""
+    return dispatch(_request("dequantize", codes, backend, format), codes, scales, depth, format, dtype)
 
 
 def quantize_weights(w: Tensor, region: Region, rounding: str, backend: str) -> Operand:

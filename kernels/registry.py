@@ -9,18 +9,24 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Importing one of these registers its kernels. None of them needs a GPU or a compiler to be imported.
-BACKEND_MODULES = ("moe_mx.kernels.reference", "moe_mx.kernels.cuda")
+BACKEND_MODULES = ("moe_mx.kernels.reference", "moe_mx.kernels.triton", "moe_mx.kernels.cuda")
 
 SHARED = "shared scales"  # a trait: A has one scale a row and B one a tile, for every 128 of depth
 GLUE = "glue"  # a tag: torch code that only prepares or moves data, so it serves a forced back end too
+DRY_RUN = "dry run"
 
 
 class KernelUnavailable(RuntimeError):
     """A kernel cannot run here. A kernel raises it before it writes anything, so that another can take over."""
+
+
+class DryRun(Exception):
+    """An operation called with `backend=DRY_RUN` runs nothing, and raises this with its request."""
 
 
 class Request(NamedTuple):
@@ -28,7 +34,7 @@ class Request(NamedTuple):
 
     op: str
     arch: str
-    backend: str = "auto"
+    backend: str = "auto"  # or one kernel's name
     formats: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
 
@@ -51,10 +57,12 @@ class Kernel:
     needs: Collection[str] = ()  # traits that the request must have
     tags: Collection[str] = ("deterministic",)
     missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
+    proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
 
-    def obstacle(self, request: Request) -> str | None:
-        """Why this kernel cannot serve the request, or None if it can."""
-        if request.backend not in ("auto", self.backend) and GLUE not in self.tags:
+    def misfit(self, request: Request) -> str | None:
+        """Why this kernel is not meant for the request, or None if it is."""
+        glue = GLUE in self.tags and request.backend not in _kernels
+        if request.backend not in ("auto", self.backend, self.name) and not glue:
             return f"backend={request.backend!r} was asked for"
         if self.archs is not None and request.arch not in self.archs:
             return f"runs on {', '.join(self.archs)}, not {request.arch}"
@@ -62,7 +70,12 @@ class Kernel:
             return f"takes {', '.join(self.formats)}, not {', '.join(request.formats)}"
         if lacking := [trait for trait in self.needs if trait not in request.traits]:
             return f"needs {' and '.join(lacking)}"
-        return _failures.get((self.name, request.arch)) or (self.missing() if self.missing else None)
+        return None
+
+    def obstacle(self, request: Request) -> str | None:
+        """Why this kernel cannot serve the request on this machine, or None if it can."""
+        reason = self.misfit(request) or _failures.get((self.name, request.arch))
+        return reason or (self.missing() if self.missing else None)
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,7 @@ _kernels: dict[str, Kernel] = {}
 _failures: dict[tuple[str, str], str] = {}
 _choices: dict[Request, Choice] = {}
 _used: dict[Request, Choice] = {}
+_checked: set[tuple[str, str]] = set()
 _warned: set[str] = set()
 _lock = threading.RLock()
 
@@ -139,16 +153,54 @@ def warn_once(cause: str, message: str) -> None:
     warnings.warn(f"moe_mx: {message}", RuntimeWarning, stacklevel=3)
 
 
-def _first_choice(request: Request) -> Choice:
-    """`choose`, with a warning if the machine is what keeps a better kernel from running."""
+def _strike_off(kernel: Kernel, arch: str, reason: str) -> None:
+    with _lock:
+        _failures[kernel.name, arch] = reason or "unavailable"
+        _choices.clear()
+
+
+def _check(kernel: Kernel, arch: str, device: torch.device) -> None:
+    """Compares a kernel with the reference, and strikes it off if they differ."""
+    from moe_mx.kernels.selfcheck import fault_of  # which imports this module
+
+    with _lock:
+        if (kernel.name, arch) not in _checked:
+            used = dict(_used)
+            try:
+                fault = fault_of(kernel, device)
+            finally:
+                _used.clear()
+                _used.update(used)
+            _checked.add((kernel.name, arch))
+            if fault:
+                _strike_off(kernel, arch, fault)
+
+
+def _needs_check(kernel: Kernel, request: Request) -> bool:
+    if kernel.proven is None or request.arch in kernel.proven or request.backend == kernel.name:
+        return False
+    return (kernel.name, request.arch) not in _checked
+
+
+def _first_choice(request: Request, args: tuple[Any, ...]) -> Choice:
+    """`choose`, with the first-use check, and a warning if the machine is what keeps a better kernel from running."""
+    if request.backend == DRY_RUN:
+        raise DryRun(request)
     choice = choose(request)
+    while _needs_check(choice.kernel, request):
+        device = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)).device
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{choice.kernel.name} is checked at its first use on {request.arch}, which a CUDA graph cannot "
+                "capture: run one step before capturing"
+            )
+        _check(choice.kernel, request.arch, device)
+        choice = choose(request)
     for kernel in kernels(request.op):
         if kernel is choice.kernel:
             break
-        reason = choice.passed_over[kernel.name]
-        if reason == _failures.get((kernel.name, request.arch)) or (
-            kernel.missing and kernel.archs and request.arch in kernel.archs and reason == kernel.missing()
-        ):
+        if not kernel.misfit(request):
+            reason = choice.passed_over[kernel.name]
             warn_once(reason, f"{kernel.name} cannot run, so {choice.kernel.name} does: {reason}")
     _choices[request] = choice
     return choice
@@ -157,15 +209,13 @@ def _first_choice(request: Request) -> Choice:
 def dispatch(request: Request, *args: Any) -> Any:
     """Runs the best kernel for a request. One that turns out to be unavailable is struck off for this process."""
     while True:
-        choice = _choices.get(request) or _first_choice(request)
+        choice = _choices.get(request) or _first_choice(request, args)
         try:
             result = choice.kernel.run(*args)
         except KernelUnavailable as error:
             if GLUE in choice.kernel.tags:  # the failure is that of an operation it called
                 raise
-            with _lock:
-                _failures[choice.kernel.name, request.arch] = str(error) or "unavailable"
-                _choices.clear()
+            _strike_off(choice.kernel, request.arch, str(error))
         else:
             _used[request] = choice
             return result

@@ -1,16 +1,18 @@
 """MX quantization: choosing scales, and rounding elements under them."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
+from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, Tokens, ceil_div, round_up
 from moe_mx.kernels.reference.groups import from_chunks, to_chunks
 from moe_mx.kernels.reference.layout import to_tiles
 from moe_mx.kernels.registry import register
 
-E4M3_MAX = 448.0
-E4M3_NAN = 0x7F
 SCALE_NAN = 255
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def _pad(x: Tensor, rows: int, depth: int) -> Tensor:
@@ -20,12 +22,36 @@ def _pad(x: Tensor, rows: int, depth: int) -> Tensor:
     return padded
 
 
-def _scale_bytes(amax: Tensor, rounding: str) -> Tensor:
+def _scale_bytes(amax: Tensor, format: str, rounding: str) -> Tensor:
+    """Compares the float32 fields of amax with those of the format's largest value, so no logarithm is rounded."""
     bits = amax.view(torch.int32)
     exponent, mantissa = bits >> 23 & 0xFF, bits & 0x7FFFFF
-    # 448 is 1.75 * 2^8, and 0x600000 is the mantissa of 1.75.
-    scale = exponent - 8 + (mantissa > 0x600000 if rounding == "rceil" else 0)
+    top_exponent, top_mantissa = divmod(FORMATS[format].largest_bits, 1 << 23)
+    scale = exponent - top_exponent + 127
+    if rounding == "rceil":
+        scale += (mantissa > top_mantissa).int()
+    elif rounding == "rfloor":
+        scale -= (mantissa < top_mantissa).int()
     return scale.clamp(min=0).masked_fill(exponent == 0xFF, SCALE_NAN).to(torch.uint8)
+
+
+def _encode(x: Tensor, format: str, ties: str) -> Tensor:
+    """float32 -> uint8 codes, one to a byte."""
+    if format != "e2m1":
+        largest = FORMATS[format].largest  # torch's casts do not saturate
+        return x.clamp_(-largest, largest).to(FORMATS[format].dtype).view(torch.uint8)
+    codes, size = x.signbit().to(torch.uint8) * 8, x.abs()
+    for below, (low, high) in enumerate(pairwise(E2M1_VALUES)):
+        codes += size >= (low + high) / 2 if ties == "away" or below % 2 else size > (low + high) / 2
+    return codes
+
+
+def _decode(codes: Tensor, format: str) -> Tensor:
+    if format != "e2m1":
+        return codes.view(FORMATS[format].dtype).float()
+    codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    size = sum((codes & 7 == code) * value for code, value in enumerate(E2M1_VALUES))
+    return (torch.where(codes < 8, 1, -1) * size).float()
 
 
 def scale_values(scales: Tensor) -> Tensor:
@@ -34,28 +60,38 @@ def scale_values(scales: Tensor) -> Tensor:
     return bits.view(torch.float32).masked_fill(scales == SCALE_NAN, torch.nan)
 
 
-def _quantize_padded(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
+def _quantize_padded(
+    x: Tensor, region: Region, rounding: str, format: str = "e4m3", ties: str = "even"
+) -> tuple[Tensor, Tensor]:
     (batch, rows, depth), (height, width) = x.shape, region.value
     regions = x.view(batch, rows // height, height, depth // width, width)
-    scales = _scale_bytes(regions.abs().amax((2, 4), keepdim=True), rounding)
-    inverse = scale_values(254 - scales)
-    # torch's cast does not saturate.
-    codes = (regions * inverse).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-    codes.masked_fill_(scales == SCALE_NAN, E4M3_NAN)
+    scales = _scale_bytes(regions.abs().amax((2, 4), keepdim=True), format, rounding)
+    codes = _encode(regions * scale_values(254 - scales), format, ties)
+    codes.masked_fill_(scales == SCALE_NAN, FORMATS[format].nan_code)
     return codes.view(x.shape), scales.expand(-1, -1, height, -1, width // BLOCK).reshape(batch, rows, depth // BLOCK)
 
 
-def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    """uint8 codes [..., depth] and scales [..., at least depth / 32] -> float32."""
-    spread = scale_values(scales).repeat_interleave(BLOCK, -1)
-    return codes.view(torch.float8_e4m3fn).float() * spread[..., : codes.shape[-1]]
+def dequantize(codes: Tensor, scales: Tensor, format: str = "e4m3") -> Tensor:
+    """uint8 codes [..., depth], or half as many for e2m1, and scales [..., at least depth / 32] -> float32."""
+    values = _decode(codes, format)
+    return values * scale_values(scales).repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
+
+
+@register("dequantize", "torch", 0, name="torch.dequantize")
+def dequantize_as(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype) -> Tensor:
+    return dequantize(codes, scales, format)[..., :depth].to(dtype).contiguous()
 
 
 @register("quantize", "torch", 0)
-def quantize(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, region: Region, rounding: str, format: str = "e4m3", ties: str = "even"
+) -> tuple[Tensor, Tensor]:
     _, rows, depth = x.shape
-    codes, scales = _quantize_padded(_pad(x, *region.value), region, rounding)
-    return codes[:, :rows, :depth].contiguous(), scales[:, :rows, : ceil_div(depth, BLOCK)].contiguous()
+    codes, scales = _quantize_padded(_pad(x, *region.value), region, rounding, format, ties)
+    if format == "e2m1":
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+    codes = codes[:, :rows, : FORMATS[format].bytes_for(depth)]
+    return codes.contiguous(), scales[:, :rows, : ceil_div(depth, BLOCK)].contiguous()
 
 
 @register("quantize_weights", "torch", 0)

@@ -1,1 +1,5 @@
-"""The Triton back end."""
+"""The Triton back end. These modules register and launch the programs in `device`, which alone imports Triton."""
+
+from moe_mx.kernels.triton import gemm, layout, quantize
+
+__all__ = ["gemm", "layout", "quantize"]

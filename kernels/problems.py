@@ -1,0 +1,204 @@
+"""Small inputs for each operation in `ops`, on the CPU and the same on every call.
+
+Each function has its operation's name and returns its arguments, less `backend`. Outputs come filled with NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_mx.kernels.operands import Groups, Operand, Region, Tokens
+from moe_mx.kernels.reference import groups as reference_groups
+from moe_mx.kernels.reference import layer as reference_layer
+from moe_mx.kernels.reference import quantize as reference
+
+Arguments = dict[str, Any]
+
+SIZES = (150, 0, 37)  # a group of two chunks, an empty one and a short one
+SPARE_ROWS = 21
+BF16 = torch.bfloat16
+STRICT, SHARED = (Region.BLOCK, Region.BLOCK), (Region.ROW, Region.TILE)
+
+
+def random(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
+    """Values whose size changes along the last two dimensions, so that a misplaced scale shows."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    x = torch.randn(shape, generator=generator, dtype=torch.float32)
+    for dim in range(-min(len(shape), 2), 0):
+        powers = torch.randint(-2, 2, (shape[dim] // 24 + 1,), generator=generator).repeat_interleave(24)
+        x *= powers[: shape[dim]].exp2().view(-1, *[1] * (-1 - dim))
+    return x.to(dtype)
+
+
+def _integers(end: int, *shape: int) -> Tensor:
+    return torch.randint(end, shape, generator=torch.Generator().manual_seed(end))
+
+
+def _grouped(sizes: Sequence[int], width: int, dtype: torch.dtype = BF16) -> tuple[Tensor, Groups]:
+    """Rows and their groups. The rows of no group are NaN."""
+    groups = reference_groups.plan_groups(**plan_groups(sizes))
+    x = random(groups.rows, width, dtype=dtype)
+    x[int(groups.starts[-1]) :] = torch.nan
+    return x, groups
+
+
+def _operands(x: Tensor, groups: Groups, region: Region) -> tuple[Operand | None, Operand | None]:
+    return reference.quantize_tokens(Tokens(x), groups, region, region, "rceil")
+
+
+def _output(*shape: int, dtype: torch.dtype, accumulate: bool = False) -> Tensor:
+    return 8 * random(*shape, dtype=dtype) if accumulate else torch.full(shape, torch.nan, dtype=dtype)
+
+
+def plan_groups(sizes: Sequence[int] = SIZES) -> Arguments:
+    """A negative size makes the offsets bad."""
+    return {"offs": torch.tensor(sizes).cumsum(0).int(), "rows": sum(map(abs, sizes)) + SPARE_ROWS}
+
+
+def quantize(
+    shape: Sequence[int] = (2, 144, 160),
+    dtype: torch.dtype = BF16,
+    region: Region = Region.BLOCK,
+    rounding: str = "rceil",
+    format: str = "e4m3",
+    ties: str = "even",
+) -> Arguments:
+    return {"x": random(*shape, dtype=dtype), "region": region, "rounding": rounding, "format": format, "ties": ties}
+
+
+def dequantize(shape: Sequence[int] = (2, 144, 160), format: str = "e4m3", dtype: torch.dtype = BF16) -> Arguments:
+    codes, scales = reference.quantize(**quantize(shape, format=format))
+    return {"codes": codes, "scales": scales, "depth": shape[2], "format": format, "dtype": dtype}
+
+
+def quantize_weights(
+    shape: Sequence[int] = (2, 144, 160),
+    dtype: torch.dtype = BF16,
+    region: Region = Region.TILE,
+    rounding: str = "rceil",
+) -> Arguments:
+    return {"w": random(*shape, dtype=dtype), "region": region, "rounding": rounding}
+
+
+def quantize_tokens(
+    regions: Sequence[Region | None] = SHARED,
+    sizes: Sequence[int] = SIZES,
+    width: int = 160,
+    dtype: torch.dtype = BF16,
+    rounding: str = "rceil",
+    gather: bool = False,
+    quantized: bool = False,
+) -> Arguments:
+    values, groups = _grouped(sizes, width, dtype)
+    x = Tokens(random(50, width, dtype=dtype), None, _integers(50, groups.rows).int()) if gather else Tokens(values)
+    if quantized:
+        codes, scales = reference.quantize(x.values[None], Region.BLOCK, "rceil")
+        x = Tokens(codes[0], scales[0], x.gather)
+    return {"x": x, "groups": groups, "rowwise": regions[0], "colwise": regions[1], "rounding": rounding}
+
+
+def to_blocked(shape: Sequence[int] = (2, 130, 7)) -> Arguments:
+    return {"scales": _integers(256, *shape).byte()}
+
+
+def to_blocked_groups(dim: int = 0, sizes: Sequence[int] = SIZES, other: int = 7) -> Arguments:
+    _, groups = _grouped(sizes, 0)
+    shape = (other, groups.rows) if dim else (groups.rows, other)
+    return {**to_blocked(shape), "groups": groups, "dim": dim}
+
+
+def grouped_gemm(
+    regions: Sequence[Region] = SHARED,
+    sizes: Sequence[int] = SIZES,
+    depth: int = 672,
+    cols: int = 272,
+    dtype: torch.dtype = BF16,
+    bias: bool = False,
+) -> Arguments:
+    x, groups = _grouped(sizes, depth)
+    return {
+        "a": _operands(x, groups, regions[0])[0],
+        "b": reference.quantize_weights(random(len(sizes), cols, depth), regions[1], "rceil"),
+        "groups": groups,
+        "bias": 8 * random(len(sizes), cols, dtype=torch.float32) if bias else None,
+        "out": _output(groups.rows, cols, dtype=dtype),
+    }
+
+
+def unquantized_wgrad(
+    sizes: Sequence[int] = SIZES, rows: int = 144, cols: int = 272, dtype: torch.dtype = BF16, accumulate: bool = False
+) -> Arguments:
+    (a, groups), (b, _) = _grouped(sizes, rows, dtype), _grouped(sizes, cols, dtype)
+    out = _output(len(sizes), rows, cols, dtype=torch.float32 if accumulate else dtype, accumulate=accumulate)
+    return {"a": a, "b": b, "groups": groups, "out": out, "accumulate": accumulate}
+
+
+def grouped_wgrad(regions: Sequence[Region] = SHARED, **options: Any) -> Arguments:
+    args = unquantized_wgrad(**options)
+    return args | {name: _operands(args[name], args["groups"], r)[1] for name, r in zip("ab", regions, strict=True)}
+
+
+def group_sums(sizes: Sequence[int] = SIZES, width: int = 80, dtype: torch.dtype = BF16) -> Arguments:
+    x, groups = _grouped(sizes, width, dtype)
+    return {"x": x, "groups": groups}
+
+
+def route(tokens: int = 100, k: int = 3, experts: int = 5, dtype: torch.dtype = torch.int64) -> Arguments:
+    """Some slots are unused, and the first two are bad."""
+    ids = _integers(experts + 1, tokens * k)
+    ids[:1], ids[1:2] = -1, experts + 1
+    return {"expert_ids": ids.view(tokens, k).to(dtype), "num_experts": experts}
+
+
+def combine(tokens: int = 100, k: int = 3, width: int = 160, dtype: torch.dtype = BF16) -> Arguments:
+    routing = reference_layer.route(**route(tokens, k))
+    x = random(tokens * k, width, dtype=dtype)
+    x[int(routing.offs[-1]) :] = torch.nan
+    return {"x": x, "rows": routing.rows, "dtype": dtype}
+
+
+def swiglu(
+    region: Region = Region.ROW,
+    sizes: Sequence[int] = SIZES,
+    width: int = 160,
+    dtype: torch.dtype = BF16,
+    rounding: str = "rceil",
+) -> Arguments:
+    h, groups = _grouped(sizes, 2 * width, dtype)
+    weights, slots = random(groups.rows, dtype=torch.float32).sigmoid(), _integers(1000, groups.rows).argsort().int()
+    return {"h": h, "weights": weights, "slots": slots, "groups": groups, "region": region, "rounding": rounding}
+
+
+def swiglu_backward(regions: Sequence[Region | None] = (Region.ROW, *SHARED), **options: Any) -> Arguments:
+    args = swiglu(**options)
+    del args["region"]
+    h = args["h"]
+    grad = random(len(h), h.shape[1] // 2, dtype=h.dtype).masked_fill(h[:, :1].isnan(), torch.nan)
+    return args | {"grad": grad, "regions": tuple(regions)}
+
+
+def _both_modes(problem: Callable[..., Arguments]) -> list[Callable[[], Arguments]]:
+    return [problem, partial(problem, STRICT)]
+
+
+# What the first-use check and `moe-mx doctor` run. Each costs a compilation, so they are few.
+SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
+    "plan_groups": [plan_groups],
+    "quantize": [quantize, partial(quantize, format="e5m2"), partial(quantize, format="e2m1")],
+    "dequantize": [dequantize, partial(dequantize, format="e2m1")],
+    "quantize_weights": [quantize_weights, partial(quantize_weights, region=Region.BLOCK)],
+    "quantize_tokens": _both_modes(quantize_tokens),
+    "to_blocked": [to_blocked],
+    "to_blocked_groups": [to_blocked_groups, partial(to_blocked_groups, 1)],
+    "grouped_gemm": _both_modes(grouped_gemm),
+    "grouped_wgrad": _both_modes(grouped_wgrad),
+    "unquantized_wgrad": [unquantized_wgrad],
+    "group_sums": [group_sums],
+    "route": [route],
+    "combine": [combine],
+    "swiglu": [swiglu, partial(swiglu, Region.BLOCK)],
+    "swiglu_backward": [swiglu_backward, partial(swiglu_backward, (Region.BLOCK, *STRICT))],
+}

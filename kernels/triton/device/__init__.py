@@ -1,0 +1,1 @@
+"""Triton programs, imported at their first launch."""

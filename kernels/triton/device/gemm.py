@@ -1,0 +1,296 @@
+# mypy: disable-error-code="assignment"
+"""Grouped products. Forward, dgrad and wgrad share one main loop, which multiplies by one of three methods:
+
+"fp8"           FP8 tensor cores over 128 of depth, then one scale a row applied in float32. For shared scales.
+"block_scaled"  tensor cores that read MX scales themselves.
+"bf16"          operands that were expanded to bfloat16 beforehand.
+
+A program computes `down` x `across` parts, each the product of one tile of A and one of B.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+from moe_mx.kernels.triton.device.mx import scale_values
+from moe_mx.kernels.triton.device.portable import INTERPRETED, bound, dot, narrow, widen
+from moe_mx.kernels.triton.device.tiles import locate, read_chunk, span
+
+
+@triton.jit
+def banded(program: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.constexpr) -> tl.tuple:
+    """A program's row and column. Programs walk bands of rows column by column, so that neighbours share the L2."""
+    top = program // (band * across) * band
+    height = tl.minimum(down - top, band)
+    local = program - top * across
+    return top + local % height, local // height
+
+
+@triton.jit
+def _tile_scales(tile: tl.tensor) -> tl.tensor:
+    """[128, 4], from the blocked layout."""
+    return tl.load(tile + tl.arange(0, 512)).reshape(32, 4, 4).permute(1, 0, 2).reshape(128, 4)
+
+
+@triton.jit
+def _shared_scales(
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    b_next: tl.tensor,
+    top: tl.tensor,
+    exists: tl.tensor,
+    height: tl.constexpr,
+    down: tl.constexpr,
+    across: tl.constexpr,
+) -> tl.tuple:
+    """The bytes of one step: one a row for each tile of A, and one for each tile of B."""
+    of_a, of_b = (), ()
+    for i in tl.static_range(down):
+        row = top + i * height + tl.arange(0, height)
+        of_a += (tl.load(a_scales + (row % 32 * 16 + row // 32 * 4), exists),)
+    for j in tl.static_range(across):
+        of_b += (tl.load(b_scales + j * b_next, exists),)
+    return of_a, of_b
+
+
+@triton.jit
+def _add_scaled(total: tl.tensor, product: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    if not INTERPRETED and is_cuda():
+        # LLVM would move a plain sum past the next part's product, and two live products spill registers.
+        fma: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(fma, "=f,f,f,f", [product, scale, total], tl.float32, is_pure=False, pack=1)
+    else:
+        return total + product * scale
+
+
+@triton.jit
+def _main_loop(
+    a: tl.tensor_descriptor,
+    a_walk: tl.tuple,
+    b: tl.tensor_descriptor,
+    b_walk: tl.tuple,
+    top: tl.tensor,
+    steps: tl.tensor,
+    col_step: tl.constexpr,
+    method: tl.constexpr,
+    down: tl.constexpr,
+    across: tl.constexpr,
+) -> tl.tuple:
+    """Sums `steps` tiles of depth. `top` is the first row within A's tile of scales.
+
+    A walk is an operand's first row, rows a step, first scales and scale bytes a step.
+    """
+    height: tl.constexpr = a.block_shape[0]
+    depth: tl.constexpr = a.block_shape[1]
+    width: tl.constexpr = b.block_shape[0]
+    slices: tl.constexpr = 128 // depth
+    a_row, a_step, a_scales, a_scale_step = a_walk
+    b_row, b_step, b_scales, b_scale_step, b_next = b_walk
+    sums = (tl.zeros((height, width), tl.float32),) * (down * across)
+    if method == "fp8":
+        ahead = _shared_scales(a_scales, b_scales, b_next, top, steps > 0, height, down, across)
+    for turn in range(bound(steps * slices)):
+        step = turn // slices
+        col = step * col_step + turn % slices * depth
+        if method == "fp8":
+            # Triton does not pipeline loads this small, so they are issued a step early.
+            a_bytes, b_bytes = ahead
+            ahead = _shared_scales(
+                a_scales + a_scale_step, b_scales + b_scale_step, b_next, top, step + 1 < steps, height, down, across
+            )
+        a_tiles, b_tiles, added = (), (), ()
+        for i in tl.static_range(down):
+            a_tiles += (a.load([a_row + step * a_step + top + i * height, col]),)
+        for j in tl.static_range(across):
+            b_tiles += (b.load([b_row + step * b_step + j * width, col]).T,)
+        for i in tl.static_range(down):
+            for j in tl.static_range(across):
+                total = sums[i * across + j]
+                if method == "fp8":
+                    scale = scale_values(a_bytes[i]) * scale_values(b_bytes[j])
+                    total = _add_scaled(total, tl.dot(a_tiles[i], b_tiles[j]), scale[:, None])
+                elif method == "block_scaled":
+                    a_scale, b_scale = _tile_scales(a_scales), _tile_scales(b_scales + j * b_next)
+                    total = tl.dot_scaled(a_tiles[i], a_scale, "e4m3", b_tiles[j], b_scale, "e4m3", total)
+                else:
+                    total = dot(a_tiles[i], b_tiles[j], total)
+                added += (total,)
+        sums = added
+        a_scales += a_scale_step
+        b_scales += b_scale_step
+    return sums
+
+
+@triton.jit(do_not_specialize=["num_groups", "num_chunks", "rows", "steps"])
+def grouped_gemm(
+    a: tl.tensor_descriptor,
+    a_scales: tl.tensor,
+    b: tl.tensor_descriptor,
+    b_scales: tl.tensor,
+    starts: tl.tensor,
+    chunk_starts: tl.tensor,
+    chunks: tl.tensor,
+    fill: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    num_groups: tl.tensor,
+    num_chunks: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    steps: tl.tensor,
+    method: tl.constexpr,
+    down: tl.constexpr,
+    across: tl.constexpr,
+    band: tl.constexpr,
+) -> None:
+    """Programs past the chunks in use write `fill` to the rows of no group. `num_chunks` + 1 always cover those."""
+    height: tl.constexpr = a.block_shape[0]
+    width: tl.constexpr = b.block_shape[0]
+    pieces: tl.constexpr = 128 // (height * down)
+    piece, column = banded(tl.program_id(0), (num_chunks + 1) * pieces, tl.cdiv(cols, width * across), band)
+    chunk, top, left = piece // pieces, piece % pieces * height * down, column * width * across
+    spare = chunk - tl.load(chunk_starts + num_groups)
+    group, first, count = read_chunk(chunks, chunk, spare < 0)
+    if spare >= 0:
+        first = tl.load(starts + num_groups) + spare * 128
+        count = rows - first
+    if top < count:
+        b_tile = group.to(tl.int64) * tl.cdiv(cols, 128) + left // 128
+        a_walk = first, 0, a_scales + chunk.to(tl.int64) * steps * 512, 512
+        b_walk = (
+            group * cols + left,
+            0,
+            b_scales + b_tile * steps * 512,
+            512,
+            tl.where(left + 128 < cols, steps * 512, 0),
+        )
+        sums = _main_loop(a, a_walk, b, b_walk, top, tl.where(spare < 0, steps, 0), 128, method, down, across)
+        for i in tl.static_range(down):
+            for j in tl.static_range(across):
+                row, col = top + i * height + tl.arange(0, height), left + j * width + tl.arange(0, width)
+                total = sums[i * across + j] + tl.load(fill)
+                if bias is not None:
+                    total += tl.load(bias + group.to(tl.int64) * cols + col, (col < cols) & (spare < 0), 0.0)[None, :]
+                places = (first + row).to(tl.int64)[:, None] * cols + col[None, :]
+                tl.store(
+                    out + places, narrow(total, out.dtype.element_ty), (row < count)[:, None] & (col < cols)[None, :]
+                )
+
+
+@triton.jit
+def _store_gradient(
+    total: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    group: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    accumulate: tl.constexpr,
+) -> None:
+    places = out + group.to(tl.int64) * strides[0] + row.to(tl.int64)[:, None] * strides[1]
+    places += col.to(tl.int64)[None, :] * strides[2]
+    valid = (row < rows)[:, None] & (col < cols)[None, :]
+    if accumulate:
+        total += widen(tl.load(places, valid))
+    tl.store(places, narrow(total, out.dtype.element_ty), valid)
+
+
+@triton.jit
+def grouped_wgrad(
+    a: tl.tensor_descriptor,
+    a_scales: tl.tensor,
+    b: tl.tensor_descriptor,
+    b_scales: tl.tensor,
+    chunk_starts: tl.tensor,
+    fill: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    accumulate: tl.constexpr,
+    method: tl.constexpr,
+    down: tl.constexpr,
+    across: tl.constexpr,
+    band: tl.constexpr,
+) -> None:
+    height: tl.constexpr = a.block_shape[0]
+    width: tl.constexpr = b.block_shape[0]
+    pieces, columns = tl.cdiv(rows, height * down), tl.cdiv(cols, width * across)
+    group = tl.program_id(0) // (pieces * columns)
+    piece, column = banded(tl.program_id(0) % (pieces * columns), pieces, columns, band)
+    top, left = piece * height * down, column * width * across
+    chunk = tl.load(chunk_starts + group)
+    a_tiles, b_tiles = tl.cdiv(rows, 128), tl.cdiv(cols, 128)
+    a_first = a_scales + (chunk.to(tl.int64) * a_tiles + top // 128) * 512
+    b_first = b_scales + (chunk.to(tl.int64) * b_tiles + left // 128) * 512
+    a_walk = chunk * rows + top // 128 * 128, rows, a_first, a_tiles * 512
+    b_walk = chunk * cols + left, cols, b_first, b_tiles * 512, tl.where(left + 128 < cols, 512, 0)
+    steps = tl.load(chunk_starts + group + 1) - chunk
+    sums = _main_loop(a, a_walk, b, b_walk, top % 128, steps, 0, method, down, across)
+    for i in tl.static_range(down):
+        for j in tl.static_range(across):
+            row, col = top + i * height + tl.arange(0, height), left + j * width + tl.arange(0, width)
+            _store_gradient(sums[i * across + j] + tl.load(fill), out, strides, group, row, col, rows, cols, accumulate)
+
+
+@triton.jit
+def _load_rows(
+    x: tl.tensor,
+    strides: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    col: tl.tensor,
+    cols: tl.tensor,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    row = first.to(tl.int64) + tl.arange(0, depth)
+    return tl.load(
+        x + row[:, None] * strides[0] + col[None, :] * strides[1], (row < end)[:, None] & (col < cols)[None, :], 0.0
+    )
+
+
+@triton.jit
+def unquantized_wgrad(
+    a: tl.tensor,
+    a_strides: tl.tuple,
+    b: tl.tensor,
+    b_strides: tl.tuple,
+    starts: tl.tensor,
+    fill: tl.tensor,
+    out: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    accumulate: tl.constexpr,
+    side: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    group, down, across = locate(tl.cdiv(rows, side), tl.cdiv(cols, side))
+    row, col = span(down, side), span(across, side)
+    start, end = tl.load(starts + group), tl.load(starts + group + 1)
+    total = tl.zeros((side, side), tl.float32)
+    for step in range(bound(tl.cdiv(end - start, depth))):
+        a_tile = _load_rows(a, a_strides, start + step * depth, end, row, rows, depth)
+        total = dot(a_tile.T, _load_rows(b, b_strides, start + step * depth, end, col, cols, depth), total)
+    _store_gradient(total + tl.load(fill), out, strides, group, row, col, rows, cols, accumulate)
+
+
+@triton.jit
+def group_sums(
+    x: tl.tensor,
+    strides: tl.tuple,
+    starts: tl.tensor,
+    fill: tl.tensor,
+    out: tl.tensor,
+    cols: tl.tensor,
+    width: tl.constexpr,
+) -> None:
+    group, _, across = locate(1, tl.cdiv(cols, width))
+    col = span(across, width)
+    start, end = tl.load(starts + group), tl.load(starts + group + 1)
+    total = tl.zeros((128, width), tl.float32)
+    for step in range(bound(tl.cdiv(end - start, 128))):
+        total += widen(_load_rows(x, strides, start + step * 128, end, col, cols, 128))
+    tl.store(out + group * cols + col, tl.sum(total, 0) + tl.load(fill), col < cols)

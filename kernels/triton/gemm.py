@@ -1,0 +1,101 @@
+"""Launches the grouped products. Each method of `device.gemm` is a kernel of its own in the registry."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_mx.kernels.operands import TILE, Groups, Operand, ceil_div
+from moe_mx.kernels.registry import SHARED, arch_of
+from moe_mx.kernels.triton.quantize import expand
+from moe_mx.kernels.triton.runtime import ARCHS, BLOCK_SCALED_ARCHS, FP8_ARCHS, Tiles, launch, register
+
+# These have 227 KiB of shared memory a block. The other cards have 64 to 163.
+ROOMY_ARCHS = ("sm_90", "sm_100", "sm_103")
+
+
+class Tiling(NamedTuple):
+    height: int  # of one part
+    width: int
+    depth: int
+    down: int  # parts a program
+    across: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    band: int = 16
+
+
+def tiling(method: str, arch: str) -> Tiling:
+    roomy = arch in ROOMY_ARCHS
+    if method == "fp8":
+        return Tiling(64, 128, 128, 2, 1, 4, 3)
+    if method == "block_scaled":
+        return Tiling(128, 128, 128, 1, 1, 4 if roomy else 8, 3 if roomy else 2)
+    return Tiling(128, 256, 64, 1, 1, 8, 4) if roomy else Tiling(128, 128, 64, 1, 1, 8, 2 if "gfx" in arch else 3)
+
+
+def _launch(
+    program: str, count: int, method: str, t: Tiling, a: Operand, b: Operand, groups: Groups, *args: object
+) -> None:
+    a_values, b_values = (expand(x, groups) if method == "bf16" else x.codes.view(torch.float8_e4m3fn) for x in (a, b))
+    operands = Tiles(a_values, t.height, t.depth), a.scales, Tiles(b_values, t.width, t.depth), b.scales
+    how = method, t.down, t.across, t.band
+    launch(
+        program,
+        count,
+        a.codes.device,
+        *operands,
+        *args,
+        *how,
+        num_warps=t.warps,
+        num_stages=t.stages,
+        **({"maxnreg": t.registers} if t.registers else {}),
+    )
+
+
+def grouped_gemm(method: str, a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
+    t = tiling(method, arch_of(out.device))
+    rows, cols = out.shape
+    count = (groups.num_chunks + 1) * (TILE // (t.height * t.down)) * ceil_div(cols, t.width * t.across)
+    sizes = groups.num_groups, groups.num_chunks, rows, cols, b.codes.shape[2] // TILE
+    _launch("gemm.grouped_gemm", count, method, t, a, b, groups, *groups[:4], bias, out, *sizes)
+
+
+def grouped_wgrad(method: str, a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
+    t = tiling(method, arch_of(out.device))
+    experts, rows, cols = out.shape
+    count = experts * ceil_div(rows, t.height * t.down) * ceil_div(cols, t.width * t.across)
+    args = groups.chunk_starts, groups.fill, out, out.stride(), rows, cols, accumulate
+    _launch("gemm.grouped_wgrad", count, method, t, a, b, groups, *args)
+
+
+for _product in (grouped_gemm, grouped_wgrad):
+    for _method, _priority, _archs, _needs in (
+        ("block_scaled", 12, BLOCK_SCALED_ARCHS, ()),
+        ("fp8", 11, FP8_ARCHS, (SHARED,)),
+        ("bf16", 10, ARCHS, ()),
+    ):
+        _op = _product.__name__
+        register(_op, _priority, _archs, name=f"triton.{_op}_{_method}", formats=("e4m3",), needs=_needs)(
+            functools.partial(_product, _method)
+        )
+
+
+@register("unquantized_wgrad")
+def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool) -> None:
+    experts, rows, cols = out.shape
+    side, depth = (128, 64) if a.dtype == b.dtype != torch.float32 else (64, 32)
+    count = experts * ceil_div(rows, side) * ceil_div(cols, side)
+    args = a, a.stride(), b, b.stride(), groups.starts, groups.fill, out, out.stride(), rows, cols, accumulate
+    launch("gemm.unquantized_wgrad", count, out.device, *args, side, depth, num_warps=8)
+
+
+@register("group_sums")
+def group_sums(x: Tensor, groups: Groups) -> Tensor:
+    cols, width = x.shape[1], 64
+    out = x.new_empty((groups.num_groups, cols), dtype=torch.float32)
+    args = x, x.stride(), groups.starts, groups.fill, out, cols, width
+    launch("gemm.group_sums", groups.num_groups * ceil_div(cols, width), x.device, *args, num_warps=8)
+    return out

@@ -1,0 +1,169 @@
+"""The inputs of the conformance suite: for each operation, named functions that return its arguments."""
+
+from functools import partial
+
+import torch
+
+from moe_mx.kernels import problems as p
+from moe_mx.kernels.operands import Operand, Region
+from moe_mx.kernels.problems import SAMPLES, SHARED, STRICT
+from moe_mx.kernels.reference.quantize import quantize_weights
+
+BLOCK, ROW, TILE = Region
+F16, F32 = torch.float16, torch.float32
+RAGGED = (44, 0, 1, 700, 128, 0, 31, 129)
+BAD = (100, -30, 90)
+MANY = (3, 0, 9, 0, 0) * 205
+
+CASES = {op: {f"sample {i}": sample for i, sample in enumerate(samples)} for op, samples in SAMPLES.items()}
+
+
+def case(problem, name, edits=None, **options):
+    """`edits` maps an argument's name to a function that changes it."""
+
+    def build():
+        args = problem(**options)
+        return args | {key: edit(args[key]) for key, edit in (edits or {}).items()}
+
+    CASES[problem.__name__][name] = build
+
+
+def transposed(x):
+    return x.mT.contiguous().mT
+
+
+def scattered(x):
+    """The same values, unaligned and with no stride of 1."""
+    room = x.new_zeros((*x.shape[:-1], 3 * x.shape[-1] + 1))
+    return room[..., 1::3].copy_(x)
+
+
+def extreme(x):
+    """Zeros, subnormals, the largest finite value, NaN and Inf, in separate blocks."""
+    limits = torch.finfo(x.dtype)
+    x[..., 0, :], x[..., 1, :], x[..., 2, :] = 0.0, -0.0, x[..., 2, :] * limits.tiny / 4
+    x[..., 3, 5], x[..., 4, -1], x[..., -1, 0], x[..., 140, 40] = limits.max, -torch.nan, torch.inf, -torch.inf
+    return x
+
+
+def every_bfloat16(x):
+    """Every value up to 2^16, in blocks that a leading 1, 448 or 57344 holds at a known scale."""
+    values = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    values = values[(values.abs() > 2.0**-20) & (values.abs() <= 2.0**16)]
+    blocks = values[: len(values) // 31 * 31].view(-1, 31)
+    return torch.stack([torch.cat([blocks.new_full((len(blocks), 1), top), blocks], 1) for top in (4, 448, 57344)])
+
+
+def on_values(edit):
+    return {"x": lambda x: x._replace(values=edit(x.values))}
+
+
+for name, sizes in [("ragged", RAGGED), ("bad", BAD), ("many", MANY), ("one", (107,)), ("empty", (0, 0))]:
+    case(p.plan_groups, name, sizes=sizes)
+case(p.plan_groups, "past the end", {"rows": lambda rows: 186})
+case(p.plan_groups, "negative", sizes=(-1, 50))
+case(p.plan_groups, "bad late", sizes=(*MANY, -1))
+case(p.plan_groups, "no rows", {"rows": lambda rows: 0}, sizes=(0, 0))
+
+for format, ties in [("e4m3", "even"), ("e5m2", "even"), ("e2m1", "even"), ("e2m1", "away")]:
+    for rounding in ("rceil", "floor", "rfloor"):
+        case(
+            p.quantize,
+            f"{format} {ties} {rounding}",
+            {"x": every_bfloat16},
+            format=format,
+            ties=ties,
+            rounding=rounding,
+        )
+    case(
+        p.quantize, f"{format} {ties} extreme", {"x": extreme}, shape=(1, 141, 75), dtype=F32, format=format, ties=ties
+    )
+case(p.quantize, "row", {"x": lambda x: transposed(extreme(x))}, region=ROW)
+case(p.quantize, "tile", {"x": scattered}, region=TILE, dtype=F16, shape=(2, 131, 259))
+case(p.quantize, "empty", shape=(2, 0, 32))
+
+for format in ("e4m3", "e5m2", "e2m1"):
+    every_code = {
+        "codes": lambda codes: torch.arange(codes.numel()).view(codes.shape).byte(),
+        "scales": lambda scales: transposed((torch.arange(scales.numel()) // 9).view(scales.shape).byte()),
+    }
+    case(p.dequantize, f"every {format} code and scale", every_code, shape=(1, 259, 257), format=format, dtype=F32)
+case(p.dequantize, "strided", {"codes": transposed}, format="e2m1", dtype=F16)
+
+for region in (BLOCK, TILE):
+    case(p.quantize_weights, f"{region.name} transposed", {"w": transposed}, region=region)
+    case(p.quantize_weights, f"{region.name} extreme", {"w": extreme}, region=region, shape=(2, 272, 288))
+case(p.quantize_weights, "odd", {"w": scattered}, shape=(3, 37, 131), dtype=F32, rounding="floor")
+case(p.quantize_weights, "no depth", shape=(2, 16, 0))
+
+for mode, regions in [("shared", SHARED), ("strict", STRICT), ("gradient", (ROW, ROW))]:
+    case(p.quantize_tokens, f"{mode} extreme", on_values(extreme), regions=regions, sizes=RAGGED)
+case(p.quantize_tokens, "rowwise gathered", regions=(ROW, None), gather=True)
+case(p.quantize_tokens, "colwise gathered", regions=(None, TILE), gather=True, dtype=F16)
+case(p.quantize_tokens, "odd", on_values(scattered), width=75, dtype=F32, rounding="floor")
+case(p.quantize_tokens, "transposed", on_values(transposed), regions=(ROW, ROW))
+case(p.quantize_tokens, "one value", on_values(lambda x: x[:1, :1].expand(x.shape)), regions=(ROW, ROW))
+case(p.quantize_tokens, "quantized", quantized=True, gather=True, width=136)
+case(p.quantize_tokens, "quantized odd", quantized=True, regions=STRICT, width=75)
+case(p.quantize_tokens, "bad offsets", sizes=BAD)
+
+case(p.to_blocked, "strided", {"scales": scattered}, shape=(1, 256, 16))
+case(p.to_blocked, "empty", shape=(1, 0, 4))
+for dim in (0, 1):
+    case(p.to_blocked_groups, f"ragged {dim}", {"scales": transposed}, dim=dim, sizes=(5, 0, 130, 4, 1), other=133)
+    case(p.to_blocked_groups, f"bad {dim}", dim=dim, sizes=BAD)
+
+
+def with_scale(byte, code):
+    """An operand of one code under one scale, where it had values."""
+    return lambda x: Operand(torch.where(x.codes != 0, code, 0).byte(), torch.full_like(x.scales, byte), x.region)
+
+
+def with_nan_tile(x):
+    x.scales.view(-1, 512)[0] = 255
+    return x
+
+
+def outlier_first(x):
+    """Ones, but 256 at the start of the depth: an accumulator that keeps few bits drops the ones."""
+    values = torch.ones(x.codes.shape).view(-1, *x.codes.shape[-2:])
+    values[..., 0] = 256
+    codes, scales, _ = quantize_weights(values, x.region, "rceil")
+    return Operand(codes.view(x.codes.shape), torch.full_like(x.scales, scales.max()), x.region)
+
+
+for mode, regions in [("shared", SHARED), ("strict", STRICT)]:
+    gemm, wgrad = partial(case, p.grouped_gemm, regions=regions), partial(case, p.grouped_wgrad, regions=regions)
+    gemm(f"{mode} ragged", sizes=RAGGED, depth=128, cols=400)
+    gemm(f"{mode} odd with bias", depth=37, cols=75, dtype=F32, bias=True)
+    gemm(f"{mode} no depth", depth=0, cols=75, dtype=F32, bias=True)
+    gemm(f"{mode} rows of no group fill a tile", sizes=(0, 107))
+    wgrad(f"{mode} ragged", sizes=RAGGED)
+    wgrad(f"{mode} transposed", {"out": transposed})
+    wgrad(f"{mode} odd accumulated", {"out": scattered}, rows=75, cols=37, accumulate=True)
+    for product in (gemm, wgrad):
+        product(f"{mode} bad offsets", sizes=BAD)
+        product(f"{mode} extreme scales", {"a": with_scale(0, 0x78), "b": with_scale(254, 0x38)})
+        product(f"{mode} NaN scales", {"a": with_nan_tile, "b": with_nan_tile})
+case(p.grouped_gemm, "weak accumulation", {"a": outlier_first, "b": outlier_first}, sizes=(5,), depth=8192, cols=16)
+case(p.grouped_gemm, "row scales by block scales", regions=(ROW, BLOCK), dtype=F16)
+
+case(p.unquantized_wgrad, "odd", {"a": transposed, "b": scattered}, rows=75, cols=37, dtype=F32, accumulate=True)
+case(p.unquantized_wgrad, "mixed", {"a": lambda a: a.float(), "out": transposed}, rows=32, cols=48, dtype=F16)
+case(p.unquantized_wgrad, "bad offsets", sizes=BAD)
+case(p.group_sums, "ragged", {"x": transposed}, sizes=RAGGED, width=75, dtype=F32)
+case(p.group_sums, "bad offsets", sizes=BAD)
+
+case(p.route, "many", tokens=3000, k=8, experts=1025, dtype=torch.int32)
+case(p.route, "one expert", k=1, experts=1)
+case(p.route, "no tokens", tokens=0)
+case(p.combine, "odd", k=1, width=75, dtype=F32)
+case(p.combine, "wide", {"dtype": lambda dtype: F32}, tokens=9, k=8, width=2880, dtype=F16)
+case(p.combine, "no tokens", tokens=0)
+
+for problem in (p.swiglu, p.swiglu_backward):
+    case(problem, "ragged", sizes=RAGGED, width=264)
+    case(problem, "odd", width=75, dtype=F32, rounding="floor")
+    case(problem, "bad offsets", sizes=BAD)
+case(p.swiglu_backward, "frozen experts", regions=(ROW, None, None), dtype=F16)
+case(p.swiglu_backward, "frozen input", regions=(None, ROW, TILE))
