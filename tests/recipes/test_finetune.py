@@ -1,0 +1,129 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from moe_mx.cli import main
+from moe_mx.recipes import folder
+from moe_mx.recipes.corpus import Corpus, tokenize
+from moe_mx.recipes.pretrained import Tokenizer
+from tests.helpers import devices
+from tests.recipes.runs import TEXT, losses, refusal, rows_of
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+SIZES = {
+    "vocab_size": 258,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32,
+}
+TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A folder with a small Mixtral that uses dropout and an auxiliary loss, its tokenizer, and text.txt."""
+    path = tmp_path_factory.mktemp("base")
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, attention_dropout=0.1, output_router_logits=True)
+    transformers.MixtralForCausalLM(config).save_pretrained(path)
+    vocabulary = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(vocabulary)}, []))
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    bytewise.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(path)
+    (path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return path
+
+
+def arguments(base, out, *more):
+    fixed = ["--model", base, "--data", base / "text.txt", "--out", out, "--device", "cpu"]
+    short = ["--steps", 4, "--batch-size", 4, "--learning-rate", 1e-2]
+    return [str(argument) for argument in ("finetune", *fixed, *short, *more)]
+
+
+def finetune(base, out, *more):
+    assert main(arguments(base, out, *more)) == 0
+    return rows_of(out)
+
+
+def held_out_loss(out):
+    """By transformers alone."""
+    corpus = Corpus(out / folder.TOKENS, Tokenizer.dtype, 32)
+    tokens = corpus.held_out(range(corpus.held_out_sequences), corpus.held_out_sequences)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    return model(tokens, labels=tokens, output_router_logits=False).loss.item()
+
+
+@devices
+@pytest.mark.parametrize("precision", ["mxfp8", "bf16"])
+def test_the_loss_falls_and_plain_transformers_loads_the_result(base, tmp_path, device, precision):
+    rows = finetune(base, tmp_path, "--device", device, "--precision", precision)
+    assert rows[-1]["held_out_loss"] < 0.9 * rows[0]["initial_held_out_loss"]
+    assert held_out_loss(tmp_path) == pytest.approx(rows[-1]["held_out_loss"], rel=3e-3)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == TEMPLATE
+    assert "moe_mx" not in (tmp_path / "config.json").read_text()
+    assert any("wgrad" in name for name in folder.read_run(tmp_path)["kernels"]) == (precision == "mxfp8")
+    assert len(rows[0]["expert_load"]) == 4 and sum(rows[0]["expert_load"]) == pytest.approx(1, abs=1e-4)
+
+
+def test_it_resumes_to_the_same_losses_and_saves_only_at_the_end(base, tmp_path):
+    recompute = "--set", "training.recompute=true"
+    whole = finetune(base, tmp_path / "whole")
+    finetune(base, tmp_path / "cut", "--stop-after", 2, *recompute)
+    assert not (tmp_path / "cut" / "config.json").exists()
+    assert losses(finetune(base, tmp_path / "cut", *recompute)) == losses(whole)
+    assert held_out_loss(tmp_path / "cut") == held_out_loss(tmp_path / "whole")
+
+
+def test_only_trains_what_it_names(base, tmp_path):
+    finetune(base, tmp_path, "--only", "*.1.mlp.experts.*")
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (base, tmp_path))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"}
+
+
+def test_each_document_has_one_start_and_one_end(base, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Olá"}]
+    records = [{"text": "one"}, {"prompt": "t", "completion": "wo"}, {"messages": chat}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)), encoding="utf-16")
+    (tmp_path / "b.txt").write_bytes(b"plain\r\ntext")
+    encoder = Tokenizer(str(base), 258)
+    tokenize([tmp_path / "a.jsonl", tmp_path / "b.txt"], encoder, tmp_path / "tokens.bin")
+    text = encoder.tokenizer.decode(np.fromfile(tmp_path / "tokens.bin", encoder.dtype).tolist())
+    assert text == "<s>one</s><s>two</s><s>user: Hi</s>\nassistant: Olá</s>\n<s>plain\ntext\n</s>"
+
+
+def test_mistakes_get_a_message(base, tmp_path, capsys):
+    def message(*more):
+        return refusal(capsys, arguments(base, tmp_path / "run", *more))
+
+    assert "names no parameter. The model has: model.embed_tokens.weight" in message("--only", "expert")
+    assert "give the run a folder of its own" in message("--out", base)
+    assert "unknown key model" in message("--set", "model.layers=1")
+    (tmp_path / "chat.jsonl").write_text('{"messages": "Hi"}')
+    assert 'line 1: "messages" must be a list' in message("--data", tmp_path / "chat.jsonl")
+
+    other = tmp_path / "other"
+    other.mkdir()
+    assert "cannot load the config" in message("--model", other)
+    dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    dense.save_pretrained(other)
+    assert "tokenizer" in message("--model", other)
+    for path in base.glob("tokenizer*"):
+        shutil.copy(path, other)
+    assert "has no experts" in message("--model", other)
+    (other / "model.safetensors").unlink()
+    torch.save(dense.state_dict(), other / "pytorch_model.bin")
+    assert "model.safetensors" in message("--model", other)
