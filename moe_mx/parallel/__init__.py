@@ -1,1 +1,10 @@
-"""Expert parallelism."""
+"""Training on many ranks: expert parallelism, its composition with FSDP2 and DDP, and checkpoints."""
+
+from moe_mx.parallel import checkpoint
+from moe_mx.parallel.agreement import check_same
+from moe_mx.parallel.balance import pool_balance
+from moe_mx.parallel.clip import clip_grad_norm_
+from moe_mx.parallel.layout import Layout
+from moe_mx.parallel.sharding import expert_parallel
+
+__all__ = ["Layout", "check_same", "checkpoint", "clip_grad_norm_", "expert_parallel", "pool_balance"]

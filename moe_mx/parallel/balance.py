@@ -1,0 +1,49 @@
+"""Load balancing over the tokens of all ranks."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_mx.router import OnBackward, Router, _normalized
+
+
+class PooledRouter(Router):
+    """A `Router` that behaves like one that sees the whole batch. `load` holds this rank's share."""
+
+    group: dist.ProcessGroup
+
+    def track(self, x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
+        if self.balance != "loss":
+            return super().track(x, index, scores)
+        ids = index.flatten()
+        counts = ids.new_zeros(self.num_experts).scatter_add(0, ids, torch.ones_like(ids))
+        total = self._sum(counts)
+        slots = total.sum().clamp(min=1)
+        # Gradients are averaged over the ranks, so each contributes its part of the mean score that many times.
+        mean_score = _normalized(scores).sum(0) * (self.group.size() * self.top_k / slots)
+        aux_loss = self.balance_rate * self.num_experts * (total / slots * mean_score).sum()
+        return OnBackward.apply(x, aux_loss, counts, self.load)
+
+    def update_balance(self) -> Tensor:
+        self.load.copy_(self._sum(self.load))
+        return super().update_balance()
+
+    @torch.compiler.disable
+    def _sum(self, counts: Tensor) -> Tensor:
+        total = counts.clone()
+        dist.all_reduce(total, group=self.group)
+        return total
+
+
+def pool_balance(module: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Makes each `MoE` in `module` balance the tokens of all ranks of `group`, by default the world.
+
+    `update_balance` becomes a collective, and returns the load of all ranks.
+    """
+    for router in module.modules():
+        if isinstance(router, Router):
+            if not isinstance(router, PooledRouter):
+                # FSDP2 gives a module that it wraps a class of its own, which must stay among the bases.
+                own = type(router)
+                router.__class__ = PooledRouter if own is Router else type(own.__name__, (own, PooledRouter), {})
+            vars(router)["group"] = group or dist.group.WORLD

@@ -1,0 +1,148 @@
+"""`expert_parallel`: spreads a model's experts over the ranks of a mesh."""
+
+import itertools
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from moe_mx import checks
+from moe_mx.experts import Experts
+from moe_mx.integrations.conversion import runs_in_mxfp8
+from moe_mx.moe import MoE
+from moe_mx.parallel.agreement import check_same, gather, together
+from moe_mx.parallel.balance import pool_balance
+from moe_mx.parallel.forward import ShardedForward, config_of, is_fused
+from moe_mx.parallel.plan import Placement
+from moe_mx.router import Router
+
+Wire = Literal["auto", "mxfp8", "bf16"]
+MAX_CHUNKS = 64
+
+_layers = itertools.count()
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), ShardedForward)
+
+
+def unsharded_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules of routed experts, ours and transformers', that `expert_parallel` has yet to take."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"module is a {type(model).__name__}, but must be a torch.nn.Module")
+    shared = {module.shared_expert for module in model.modules() if isinstance(module, MoE)}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, Experts) or runs_in_mxfp8(module) or "has_gate" in vars(module)
+        if module not in shared and not is_sharded(module)
+    }
+
+
+def describe(model: nn.Module) -> dict[str, object]:
+    """What must be the same about a model on every rank."""
+    facts: dict[str, object] = {name: (list(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()}
+    for name, module in model.named_modules():
+        if isinstance(module, Router):
+            facts[name] = module.extra_repr(), module.normalize, module.balance_rate
+        elif config := config_of(module):
+            facts[f"the config of {name or 'the experts'}"] = config
+    return facts
+
+
+def check_options(wire: str, chunks: int) -> None:
+    checks.check_choice("wire", wire, ("auto", "mxfp8", "bf16"))
+    checks.check_size("chunks", chunks, 1, MAX_CHUNKS)
+
+
+def expert_parallel(
+    module: nn.Module, mesh: DeviceMesh, *, wire: Wire = "auto", chunks: int = 1, split_width: bool = False
+) -> nn.Module:
+    """Shards every set of routed experts in `module` over `mesh`, in place, as DTensors. Returns `module`.
+
+    Every rank calls it, holding the same weights, before the optimizer is made. Each then calls the module with its
+    own tokens. The experts' gradients are means over the mesh, as data parallelism makes all others.
+
+    wire: how tokens and output gradients travel. "bf16" leaves them in the compute dtype. "auto" is "mxfp8" for
+        experts that would quantize them anyway.
+    chunks: cuts each rank's tokens into this many messages, so that some travel while others are computed on.
+    split_width: the mesh's last dimension splits each expert's intermediate width. If the mesh has two, the first
+        deals out the experts.
+    """
+    group = _group_of(mesh, split_width)
+    width = mesh.size(mesh.ndim - 1) if split_width else 1
+    owners = mesh.size() // width
+    with together(ValueError, group):
+        check_options(wire, chunks)
+        found = unsharded_experts(module)
+        if not found:
+            raise ValueError(
+                f"{type(module).__name__} holds no experts that are left to shard: module must be or contain a "
+                "moe_mx.Experts, a moe_mx.MoE or the experts of a transformers model"
+            )
+        for name, experts in found.items():
+            if obstacle := _obstacle(experts, owners, width if split_width else None, chunks):
+                raise ValueError(f"cannot shard {name or type(experts).__name__}: {obstacle}")
+    options = {"wire": wire, "chunks": chunks, "split_width": split_width}
+    check_same("the arguments of expert_parallel", describe(module) | options, group)
+
+    numbers = next(iter(gather([next(_layers) for _ in found], group).values()))
+    for number, experts in zip(numbers, found.values(), strict=True):
+        placement = Placement(group, len(experts.get_parameter("down_proj")), owners, width, chunks)
+        _shard_parameters(experts, mesh, split_width)
+        vars(experts)["forward"] = ShardedForward(experts, placement, wire, number)
+    pool_balance(module, group)
+    return module
+
+
+def _group_of(mesh: DeviceMesh, split_width: bool) -> dist.ProcessGroup:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a DeviceMesh")
+    if mesh.ndim > (2 if split_width else 1):
+        raise ValueError(
+            f"mesh has {mesh.ndim} dimensions, but must have one, or two with split_width=True: "
+            'pass the part that holds the experts, such as mesh["expert"]'
+        )
+    if mesh.ndim > 1 and not mesh.mesh_dim_names:
+        raise ValueError("mesh has two dimensions, so it must have mesh_dim_names")
+    ranks = mesh.mesh.flatten().tolist()
+    if ranks != sorted(ranks):
+        raise ValueError(f"mesh holds the ranks {ranks}, but they must be in ascending order")
+    return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+
+
+def _obstacle(experts: Any, owners: int, width: int | None, chunks: int) -> str | None:
+    parameters = dict(experts.named_parameters())
+    if "forward" in vars(experts):
+        return "another library has replaced its forward"
+    if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
+        return "its parameters are DTensors already: call expert_parallel before fully_shard"
+    if "down_proj" not in parameters:
+        return "it has no parameter down_proj"
+    count = len(parameters["down_proj"])
+    for name, parameter in parameters.items():
+        if "." in name or parameter.ndim not in (2, 3) or len(parameter) != count:
+            return f"its parameter {name} does not have one entry for each expert"
+    if count % owners:
+        return f"its {count} experts do not divide among {owners} ranks"
+    if chunks > 1 and not is_fused(experts):
+        return f"chunks is {chunks}, but must be 1 unless the experts are SwiGLU without biases, all in MXFP8"
+    if width is not None:
+        if not isinstance(experts, Experts) and (not is_fused(experts) or experts.is_transposed):
+            return "split_width needs SwiGLU experts without biases, with gate_up_proj [E, 2 I, H]"
+        if (intermediate := parameters["down_proj"].shape[2]) % width:
+            return f"its intermediate size, {intermediate}, does not divide among {width} ranks"
+    return None
+
+
+def _shard_parameters(experts: nn.Module, mesh: DeviceMesh, split_width: bool) -> None:
+    placements = [Shard(0)] * (mesh.ndim - 1) + [Shard(2 if split_width else 0)]
+    for name, parameter in list(experts.named_parameters()):
+        whole = parameter.detach()
+        if split_width and name == "gate_up_proj":
+            whole = whole.unflatten(1, (2, -1))  # so that a rank holds the same rows of gate and up
+        # The clone lets the other ranks' experts be freed.
+        shard = distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
+        experts.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))

@@ -1,0 +1,94 @@
+"""Checkpoints of many ranks."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from moe_mx.parallel import checkpoint, storage
+from tests.helpers import gpu
+from tests.parallel.models import Model, distribute, train_step
+from tests.parallel.ranks import launch, on_ranks, whole
+
+
+def start(layout, seed, device="cpu"):
+    torch.manual_seed(seed)
+    model = Model(balance="bias", balance_rate=0.01).to(device)
+    model = distribute(model, *layout) if layout else model
+    return model, torch.optim.AdamW(model.parameters(), 1e-2, foreach=False)
+
+
+def train_and_save(folder, layout, device="cpu"):
+    model, optimizer = start(layout, 0, device)
+    train_step(model, optimizer, 0)
+    checkpoint.save(folder, model, optimizer, {"step": 1})
+    weights = {name: whole(tensor).clone() for name, tensor in model.state_dict().items()}
+    # The second loss depends on the optimizer's state.
+    losses = [train_step(model, optimizer, 0) for _ in range(2)]
+    if dist.get_rank() == 0:
+        (folder / "losses.json").write_text(json.dumps(losses))
+        checkpoint.export(folder, folder / "model.safetensors")
+        torch.testing.assert_close(load_file(folder / "model.safetensors", device), weights, rtol=0, atol=0)
+
+
+def resume(folder, layouts, device="cpu"):
+    for layout in layouts:
+        model, optimizer = start(layout, 1, device)
+        assert checkpoint.load(folder, model, optimizer) == {"step": 1}
+        losses = [train_step(model, optimizer, 0, alone=not layout) for _ in range(2)]
+        expected = json.loads((folder / "losses.json").read_text())
+        assert losses[0] == pytest.approx(expected[0], rel=1e-4) and losses[1] == pytest.approx(expected[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("layout", [("fsdp", 2), ("fsdp", 1, 2)], ids=["data x expert", "data x width"])
+def test_four_ranks_resume_on_two_and_on_one(tmp_path, layout):
+    launch(train_and_save, 4, folder=tmp_path, layout=layout)
+    launch(resume, 2, folder=tmp_path, layouts=[("fsdp", 2), ("fsdp", 1), ("ddp", 1, 2)])
+    resume(tmp_path, [None])
+
+
+@pytest.mark.parametrize("device", [gpu("cuda")])
+def test_two_ranks_on_a_gpu_resume_on_one(tmp_path, device):
+    launch(train_and_save, 2, folder=tmp_path, layout=("fsdp", 2), device=device)
+    launch(resume, 1, "nccl", folder=tmp_path, layouts=[("fsdp", 1)], device=device)
+
+
+def save_and_die(folder, victim):
+    model, optimizer = start(("fsdp", 2), 1)
+    checkpoint.load(folder, model, optimizer)
+    train_step(model, optimizer, 0)
+    write_file = storage.write_file
+
+    def die(path, *arguments):
+        write_file(path, *arguments)
+        os.truncate(path, 1000)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if dist.get_rank() == victim:
+        storage.write_file = die
+    checkpoint.save(folder, model, optimizer, {"step": 2})
+
+
+def test_a_run_killed_in_mid_save_resumes_from_the_checkpoint_before(tmp_path):
+    launch(train_and_save, 2, folder=tmp_path, layout=("fsdp", 2))
+    for victim in (0, 1):
+        with pytest.raises(AssertionError, match="-9"):
+            launch(save_and_die, 2, folder=tmp_path, victim=victim)
+        assert len(list(tmp_path.glob("shards-*"))) == 2
+    launch(resume, 2, folder=tmp_path, layouts=[("fsdp", 2)])
+
+
+@on_ranks
+def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
+    model, optimizer = start(("fsdp", 2), 0)
+    rank = dist.get_rank()
+    checkpoint.save(tmp_path, model, optimizer, {"step": 1})
+    with pytest.raises(checkpoint.CheckpointError, match="holds no checkpoint"):
+        checkpoint.load(tmp_path / "elsewhere" if rank else tmp_path, model)
+    with pytest.raises(checkpoint.CheckpointError, match=r"on rank 1.*No such file"):
+        checkpoint.save(tmp_path / "elsewhere" if rank else tmp_path, model, extra={"step": 2})
+    assert checkpoint.load(tmp_path, model) == {"step": 1}
