@@ -1,0 +1,257 @@
+// The PTX instructions that the kernels use, one function each. Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "types.cuh"
+
+// Conversions and arithmetic. Of a packed pair, `low` is the first in memory.
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 pack_fp16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float fp16_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to nearest even and saturates at 448. NaN becomes 0x7F.
+DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 codes;
+  asm("{.reg .b16 low, high;"
+      " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+DEVICE u32 e4m3_to_fp16_pair(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
+// For each half of two bf16 pairs, the larger magnitude under an arbitrary sign. NaN wins.
+DEVICE u32 larger_magnitudes(u32 a, u32 b) {
+  u32 pair;
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Keeps the compiler from moving a register's uses across an asynchronous product.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+
+// Global and shared memory.
+
+// Zeros if not `wanted`, without a branch.
+DEVICE uint4 load_streaming(const void* address, bool wanted) {
+  uint4 v{};
+  asm("{.reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
+      " @wanted ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(address), "r"(int(wanted)));
+  return v;
+}
+
+DEVICE u32 dynamic_shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return __cvta_generic_to_shared(memory);
+}
+
+DEVICE u32 load_shared_byte(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  return v;
+}
+
+DEVICE uint4 load_shared_vector(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+DEVICE void store_shared_pair(u32 address, float low, float high) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
+}
+
+// Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8.
+DEVICE void load_matrices(u32 (&m)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(address)
+               : "memory");
+}
+
+template <bool TRANSPOSE>
+DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+
+// Barriers and clusters.
+
+// True in one lane of a converged warp. Unlike a test of the lane's number, it lets the code stay on uniform registers.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes every block's new barriers visible to the whole cluster.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred done;"
+               " retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               " @!done bra retry;}" ::"r"(barrier), "r"(parity)
+               : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile("{.reg .b32 remote;"
+               " mapa.shared::cluster.u32 remote, %0, %1;"
+               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(rank)
+               : "memory");
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// The tensor memory accelerator. Coordinates run from the contiguous dimension outwards.
+
+DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void load_box_to_both_blocks(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier),
+               "h"(u16(0b11))
+               : "memory");
+}
+
+DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+// Every thread that wrote a box calls this before one of them stores it.
+DEVICE void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <bool ADD>
+DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
+  if constexpr (ADD)
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+                 "r"(from), "r"(x), "r"(y), "r"(z)
+                 : "memory");
+  else
+#ifdef EVICT
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
+                 "r"(from), "r"(x), "r"(y), "r"(z), "l"(0x12F0000000000000ull)
+                 : "memory");
+#else
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+                 "r"(from), "r"(x), "r"(y), "r"(z)
+                 : "memory");
+#endif
+}
+
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the newest PENDING commits of this thread have read their shared memory.
+template <int PENDING>
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Warpgroup products: d[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T.
+// In d, register i of lane l in warp w is row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2.
+
+DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Rows of 128 bytes under the 128-byte swizzle, from `address16`, the address in units of 16 bytes.
+DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) << 32 | u64(1) << 62; }
+
+#define MMA_D                                                                        \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"  \
+  "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41," \
+  "%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}"
+#define MMA_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define MMA_16(i) MMA_4(i), MMA_4(i + 4), MMA_4(i + 8), MMA_4(i + 12)
+#define MMA_64 MMA_16(0), MMA_16(16), MMA_16(32), MMA_16(48)
+
+DEVICE void mma_e4m3(float (&d)[64], const u32 (&a)[4], u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " MMA_D ", {%64, %65, %66, %67}, %68, add, 1, 1;}"
+               : MMA_64
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
+DEVICE void mma_e4m3(float (&d)[64], u32 a16, u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"
+               " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " MMA_D ", %64, %65, add, 1, 1;}"
+               : MMA_64
+               : "l"(matrix_descriptor(a16)), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
+DEVICE void mma_bf16(float (&d)[64], u32 a16, u32 b16) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " MMA_D ", %64, %65, 1, 1, 1, 0, 0;"
+               : MMA_64
+               : "l"(matrix_descriptor(a16)), "l"(matrix_descriptor(b16)));
+}

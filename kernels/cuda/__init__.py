@@ -1,1 +1,5 @@
-"""CUDA kernels for sm_90, compiled from csrc/ at first use."""
+"""Our CUDA kernels for sm_90. Their sources are in csrc/, and each is compiled when it first runs."""
+
+from moe_mx.kernels.cuda import gemm, groups, layer, layout, quantize
+
+__all__ = ["gemm", "groups", "layer", "layout", "quantize"]

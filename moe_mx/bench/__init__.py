@@ -1,1 +1,1 @@
-"""The benchmarks behind `moe-mx bench`."""
+"""`moe-mx bench`: the op and the layer beside bf16."""

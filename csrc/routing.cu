@@ -1,0 +1,78 @@
+// Sorting slots by expert, and summing each token's rows.
+//
+// The sort is a stable counting sort. A warp owns one segment of the slots, and one column of a table
+// [experts + 1, segments]. `count_slots` fills the table, an exclusive running sum turns it into first rows,
+// and `place_slots` hands the rows out in order.
+#include "floats.cuh"
+
+constexpr int UNUSED_SLOT = -1, BAD_SLOT = -2;
+constexpr int THREADS = 256;
+
+// Calls visit(slot, id, the slot's entry in the table, the lanes that share it), for 32 slots at a time.
+template <class Id, class Visit>
+DEVICE void for_own_slots(const Id* ids, int* table, int slots, int experts, int segment_size, Visit visit) {
+  const int segments = ceil_div(slots, segment_size), segment = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+  const int end = min(slots, (segment + 1) * segment_size);
+  for (int first = segment * segment_size; first < end; first += 32) {
+    const int slot = first + threadIdx.x % 32;
+    const Id id = slot < end ? ids[slot] : 0;
+    const int bucket = slot >= end ? -1 : id < 0 || id > experts ? experts : id;
+    const u32 peers = __match_any_sync(ALL_LANES, bucket);
+    if (slot < end) visit(slot, id, table + i64(bucket) * segments + segment, peers);
+    __syncwarp();
+  }
+}
+
+DEVICE int rank_among(u32 lanes) { return __popc(lanes & ((1u << threadIdx.x % 32) - 1)); }
+
+template <class Id>
+__global__ __launch_bounds__(THREADS)
+void count_slots(const Id* ids, int* table, int slots, int experts, int segment_size) {
+  for_own_slots(ids, table + 1, slots, experts, segment_size, [](int, Id, int* count, u32 peers) {
+    if (rank_among(peers) == 0) atomicAdd(count, __popc(peers));
+  });
+}
+
+template <class Id>
+__global__ __launch_bounds__(THREADS)
+void place_slots(const Id* ids, int* table, int slots, int experts, int segment_size, int top_k, int* offs,
+                 int* row_slots, int* row_tokens, int* slot_rows) {
+  if (blockIdx.x == 0 && threadIdx.x < 32) {  // the owner of the first column reads it before changing it
+    for (int expert = threadIdx.x; expert < experts; expert += 32)
+      offs[expert] = table[i64(expert + 1) * ceil_div(slots, segment_size)];
+    __syncwarp();
+  }
+  for_own_slots(ids, table, slots, experts, segment_size, [&](int slot, Id id, int* next_row, u32 peers) {
+    const int rank = rank_among(peers), taken = rank == 0 ? atomicAdd(next_row, __popc(peers)) : 0;
+    const int row = __shfl_sync(peers, taken, __ffs(peers) - 1) + rank;
+    row_slots[row] = slot;
+    row_tokens[row] = slot / top_k;
+    slot_rows[slot] = id == experts ? UNUSED_SLOT : id < 0 || id > experts ? BAD_SLOT : row;
+  });
+}
+
+// A thread sums eight columns of one token, with up to DEPTH rows in flight.
+template <class In, class Out, bool VECTOR, int DEPTH>
+__global__ __launch_bounds__(THREADS)
+void combine(const In* x, const int* slot_rows, Out* out, i64 tokens, int top_k, int width) {
+  const u32 across = ceil_div(width, 8);
+  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x;
+  const i64 token = thread >> 32 ? thread / across : u32(thread) / across;
+  const int column = (thread - token * across) * 8;
+  if (token >= tokens) return;
+
+  float sum[8] = {};
+  for (int first = 0; first < top_k; first += DEPTH) {
+    int rows[DEPTH];
+    Eight<In> terms[DEPTH];
+    UNROLL for (int i = 0; i < DEPTH; ++i)
+      rows[i] = first + i < top_k ? slot_rows[token * top_k + first + i] : UNUSED_SLOT;
+    UNROLL for (int i = 0; i < DEPTH; ++i)
+      terms[i] = Eight<In>::template load<VECTOR>(x + i64(rows[i]) * width + column, 1, rows[i] < 0 ? 0 : width - column);
+    UNROLL for (int i = 0; i < DEPTH; ++i)
+      UNROLL for (int j = 0; j < 8; ++j) sum[j] += rows[i] == BAD_SLOT ? not_a_number() : terms[i][j];
+  }
+  Out* to = out + token * width + column;
+  if constexpr (VECTOR) Eight<Out>::of(sum).store(to);
+  else UNROLL for (int j = 0; j < 8; ++j) if (column + j < width) to[j] = from_float<Out>(sum[j]);
+}

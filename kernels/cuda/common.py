@@ -1,0 +1,28 @@
+"""What the CUDA kernels' wrappers share."""
+
+import functools
+
+from torch import Tensor
+
+from moe_mx.kernels.cuda import compiler
+from moe_mx.kernels.operands import Operand
+from moe_mx.kernels.registry import register
+
+TILE_THREADS = 256  # of a block that holds a 128 x 128 tile
+
+cuda_kernel = functools.partial(register, backend="cuda", priority=20, archs=("sm_90",), missing=compiler.missing)
+
+
+def in_vectors(x: Tensor) -> bool:
+    """Whether x can be read eight values at a time, from aligned addresses."""
+    *outer, inner = x.stride()
+    return inner == 1 and not (x.shape[-1] % 8 or x.data_ptr() % 16 or any(stride % 8 for stride in outer))
+
+
+def aligned(x: Tensor) -> Tensor:
+    """A contiguous x at a multiple of 16 bytes. Only a view into someone else's buffer needs the copy."""
+    return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+
+
+def parts(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if operand is None else (operand.codes, operand.scales)

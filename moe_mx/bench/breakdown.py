@@ -1,0 +1,82 @@
+"""Where a step's time goes, kernel by kernel, and what the card could do at best."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from moe_mx.bench.timing import Clock, Step
+from moe_mx.kernels import ops, registry
+from moe_mx.kernels.operands import Groups
+
+
+class Call(NamedTuple):
+    request: registry.Request
+    arguments: tuple[Any, ...]
+    bytes: int
+    flops: int
+
+    def __call__(self) -> None:
+        registry.dispatch(self.request, *self.arguments)
+
+
+def _flops(op: str, arguments: tuple[Any, ...], earlier: list[Call]) -> int:
+    """Padding does not count as work, so a GEMM's depth is that of the weights just quantized for it."""
+    if op == "grouped_gemm":
+        return 2 * arguments[4].numel() * earlier[-1].arguments[0].shape[2]
+    return 2 * arguments[2].rows * math.prod(arguments[3].shape[1:]) if op.endswith("wgrad") else 0
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple) and not isinstance(value, Groups):
+        for part in value:
+            yield from _tensors(part)
+
+
+def record(step: Step) -> list[Call]:
+    """The kernel calls of one step, with their arguments, less those that other kernels make."""
+    calls: list[Call] = []
+
+    def recording(request: registry.Request, *arguments: Any) -> Any:
+        position = len(calls)
+        result = registry.dispatch(request, *arguments)
+        del calls[position:]
+        moved = sum(tensor.nbytes for tensor in _tensors((arguments, result)))
+        calls.append(Call(request, arguments, moved, _flops(request.op, arguments, calls)))
+        return result
+
+    with mock.patch.object(ops, "dispatch", recording):
+        step()
+    return calls
+
+
+@torch.no_grad()
+def time_calls(calls: list[Call], clock: Clock, alone: bool) -> list[dict[str, Any]]:
+    """Replays the calls in order. With `alone`, also runs each by itself at sustained load."""
+    rows = []
+    for call, ms in zip(calls, clock.each_ms(calls), strict=True):
+        unit, work = ("TFLOP/s", call.flops / 1e9) if call.flops else ("TB/s", call.bytes / 1e9)
+        row = {"kernel": registry.choose(call.request).kernel.name, "ms": ms, "rate": work / ms, "unit": unit}
+        if alone and call.request.op not in ("plan_groups", "route"):
+            row["rate_alone"] = work / clock.ms(call)
+        rows.append(row)
+    return rows
+
+
+def ceilings(clock: Clock) -> dict[str, float]:
+    """The card's copy bandwidth, and the rate of its vendor's dense FP8 GEMM if it has one."""
+    on_gpu = clock.device.type == "cuda"
+    source = torch.randn((16384, 16384) if on_gpu else (2048, 2048), device=clock.device, dtype=torch.bfloat16)
+    rates = {"TB/s": 2 * source.nbytes / 1e9 / clock.ms(functools.partial(torch.empty_like(source).copy_, source))}
+    if on_gpu and torch.version.cuda and torch.cuda.get_device_capability(clock.device) >= (8, 9):
+        a, b = (source[:, :8192] * 64).to(torch.float8_e4m3fn).chunk(2)
+        one = torch.ones((), device=clock.device)
+        ms = clock.ms(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
+        rates["TFLOP/s"] = 2 * a.numel() * len(b) / 1e9 / ms
+    return rates

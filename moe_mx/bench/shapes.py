@@ -1,0 +1,70 @@
+"""The shapes that the benchmarks run, and the loads on their experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+SPREAD = 0.3  # loads lie within this share of their mean
+
+
+class OpShape(NamedTuple):
+    m: int
+    k: int
+    n: int
+    experts: int
+
+
+class LayerShape(NamedTuple):
+    tokens: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+
+
+LARGE_OPS = {
+    "llama4": OpShape(65536, 5120, 8192, 8),
+    "dsv3-up": OpShape(65536, 7168, 4096, 8),
+    "dsv3-down": OpShape(65536, 2048, 7168, 8),
+    "mixtral-up": OpShape(32768, 4096, 28672, 8),
+    "qwen3-235b-up": OpShape(131072, 4096, 3072, 16),
+}
+OPS = LARGE_OPS | {
+    "qwen3-30b-up": OpShape(131072, 2048, 1536, 128),
+    "gpt-oss-up": OpShape(65536, 2880, 5760, 16),
+    "gpt-oss-down": OpShape(131072, 2880, 2880, 16),
+    "mixtral-down": OpShape(32768, 14336, 4096, 8),
+    "glm4.5-up": OpShape(98304, 5120, 3072, 20),
+}
+LAYERS = {
+    "llama4": LayerShape(65536, 5120, 8192, 8, 1),
+    "dsv3": LayerShape(8192, 7168, 2048, 8, 8),
+    "mixtral": LayerShape(16384, 4096, 14336, 8, 2),
+    "qwen3-30b": LayerShape(16384, 2048, 768, 128, 8),
+    "gpt-oss": LayerShape(16384, 2880, 2880, 32, 4),
+}
+
+
+def _shares(experts: int, skew: float) -> Tensor:
+    """Each expert's share of the load. With a skew, that is the first one's."""
+    shares = 1 + SPREAD * (2 * torch.rand(experts, dtype=torch.float64) - 1)
+    if skew and experts > 1:
+        shares[1:] *= (1 - skew) / shares[1:].sum()
+        shares[0] = skew
+    return shares / shares.sum()
+
+
+def group_ends(shape: OpShape, skew: float) -> Tensor:
+    return (_shares(shape.experts, skew).cumsum(0) * shape.m).round().int()
+
+
+def aligned_ends(ends: Tensor, multiple: int = 128) -> Tensor:
+    """The nearest groups that other libraries run best on."""
+    return torch.cat([(ends[:-1] + multiple // 2) // multiple * multiple, ends[-1:]]).minimum(ends[-1])
+
+
+def choices(shape: LayerShape, skew: float, device: torch.device) -> Tensor:
+    """[tokens, k] distinct experts, drawn by their shares."""
+    shares = _shares(shape.experts, skew).float().clamp(min=1e-20).to(device)
+    return torch.multinomial(shares.expand(shape.tokens, -1), shape.top_k)

@@ -1,0 +1,51 @@
+"""Timing at sustained load. A GPU at its power limit runs a short burst up to a quarter faster than a training run."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Runs work for `seconds`, and then, without a pause, times it for as long again."""
+
+    device: torch.device
+    seconds: float
+
+    def _mark(self) -> Any:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _between(self, start: Any, end: Any) -> float:
+        if self.device.type != "cuda":
+            return 1e3 * (end - start)
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    def _run(self, steps: Sequence[Step], untimed: int, timed: int) -> list[float]:
+        for step in [*steps] * untimed:
+            step()
+        marks = [self._mark()]
+        for step in [*steps] * timed:
+            step()
+            marks.append(self._mark())
+        spans = [self._between(start, end) for start, end in pairwise(marks)]
+        return [sum(spans[i :: len(steps)]) / timed for i in range(len(steps))]
+
+    def each_ms(self, steps: Sequence[Step]) -> list[float]:
+        """The mean time of each step, as they run in turn."""
+        rounds = math.ceil(1e3 * self.seconds / sum(self._run(steps, 1, 2)))
+        return self._run(steps, rounds, rounds)
+
+    def ms(self, step: Step) -> float:
+        return self.each_ms([step])[0]
