@@ -2,17 +2,21 @@
 
 import argparse
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from moe_mx.cli import UsageError
 from moe_mx.config import Config
 from moe_mx.integrations.conversion import convert
+from moe_mx.parallel import checkpoint
 from moe_mx.recipes.learner import Task, sequence_losses
 from moe_mx.recipes.loop import Recipe, run_recipe
 from moe_mx.recipes.masters import MasterWeights
@@ -63,14 +67,14 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
     source = Path(args.model)
     if source.is_dir() and args.out is not None and source.resolve() == args.out.resolve():
         raise UsageError(f"--model and --out are both {source}; give the run a folder of its own")
-    if ranks.size > 1:
-        raise UsageError("finetune runs in one process; launch it without torchrun")
     config = load_config(args.model).get_text_config()
     longest = getattr(config, "max_position_embeddings", None) or DEFAULTS["sequence_length"]
     defaults = DEFAULTS | {"sequence_length": min(DEFAULTS["sequence_length"], longest)}
     settings = parse(Settings, apply_options({"training": defaults}, args))
-    if settings.training.ep > 1 or settings.training.compile:
-        raise UsageError("training.ep and training.compile are settings of train, not of finetune")
+    if settings.training.compile:
+        raise UsageError("training.compile is a setting of train, not of finetune")
+    if settings.training.ep > 1 and args.precision == "bf16":
+        raise UsageError("--ep shares out converted experts, and --precision bf16 converts none; use --ep 1")
     tokenizer = Tokenizer(args.model, config.vocab_size)
     return Recipe(
         source.resolve().name,
@@ -83,7 +87,7 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
 
 
 def build(args: argparse.Namespace, settings: Settings, tokenizer: Tokenizer, ranks: Ranks) -> Task:
-    model = load_model(args.model, ranks.dtype).to(ranks.device)
+    model = load_model(args.model, ranks.dtype)
     if args.precision == "mxfp8":
         try:
             report = convert(model, settings.mxfp8)
@@ -94,16 +98,51 @@ def build(args: argparse.Namespace, settings: Settings, tokenizer: Tokenizer, ra
         _freeze_all_but(model, args.only)
     if settings.training.recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if ranks.control is None:
+        masters = MasterWeights(model.to(ranks.device))
+    else:
+        masters = None
+        _shard(model, settings.training.ep, ranks)
+    counter = LoadCounter(model)
 
     def losses(tokens: Tensor) -> Tensor:
         outputs = model(input_ids=tokens[:, :-1], use_cache=False)
         return sequence_losses(outputs.logits, tokens[:, 1:]) + _balancing(model, outputs)
 
     def finish(out: Path) -> None:
-        save_model(model, tokenizer, out)
+        if masters:
+            save_model(model, tokenizer, out)
+        else:
+            _save_sharded(model, args.model, tokenizer, out, ranks)
         ranks.say(f"model: {out}")
 
-    return Task(model, MasterWeights(model), losses, LoadCounter(model).take, finish)
+    return Task(model, masters, losses, lambda: [ranks.sum(load) for load in counter.take()], finish)
+
+
+def _shard(model: Any, ep: int, ranks: Ranks) -> None:
+    """Moves one block at a time to the GPU, so that none ever holds the whole model."""
+    shard = ranks.sharder(ep)
+    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    try:
+        for module in (*reversed(blocks), model):
+            shard(module.to(ranks.device, torch.float32))
+    except ValueError as error:
+        raise UsageError(f"the model cannot be sharded: {error}") from None
+
+
+def _save_sharded(model: nn.Module, name: str, tokenizer: Tokenizer, out: Path, ranks: Ranks) -> None:
+    """The shards meet on the disk, and rank 0 reads them into a whole model in its host memory."""
+    shards = out / ".shards.partial"
+    checkpoint.save(shards, model)
+
+    def save() -> None:
+        checkpoint.export(shards, shards / "whole")
+        whole = load_model(name, ranks.dtype)
+        whole.load_state_dict(load_file(shards / "whole"))
+        save_model(whole, tokenizer, out)
+        shutil.rmtree(shards)
+
+    ranks.first(save)
 
 
 def _freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:

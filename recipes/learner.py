@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moe_mx
+from moe_mx import parallel
 from moe_mx.cli import UsageError
 from moe_mx.parallel import checkpoint
 from moe_mx.recipes.corpus import Corpus
@@ -59,8 +60,13 @@ class Learner:
         self.task, self.corpus, self.training, self.ranks = task, corpus, training, ranks
         self.micro_batches, self.micro_batch_size = split_batch(training, ranks.size)
         masters, model = task.masters, task.model
-        self.parameters = list(masters.parameters.values() if masters else model.parameters())
-        self.state = masters.state if masters else model.state_dict(keep_vars=True)
+        trained = (
+            masters.parameters if masters else {name: p for name, p in model.named_parameters() if p.requires_grad}
+        )
+        self.parameters = list(trained.values())
+        # A checkpoint holds only what training can change.
+        persistent = model.state_dict().keys()
+        self.state = trained | {name: buffer for name, buffer in model.named_buffers() if name in persistent}
         groups = [
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": training.weight_decay},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
@@ -87,7 +93,7 @@ class Learner:
                     loss = self.task.losses(tokens).mean() / self.micro_batches
                     loss.backward()
                 losses.append(loss.detach())
-        grad_norm = nn.utils.clip_grad_norm_(self.parameters, training.max_grad_norm or math.inf)
+        grad_norm = parallel.clip_grad_norm_(self.parameters, training.max_grad_norm or math.inf)
         rate = learning_rate(training, step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate

@@ -63,6 +63,11 @@ def run_recipe(args: argparse.Namespace, make: Callable[[argparse.Namespace, Ran
 
 def _checked(recipe: Recipe, args: argparse.Namespace, ranks: Ranks) -> Recipe:
     split_batch(recipe.training, ranks.size)
+    if ranks.size % (ep := recipe.training.ep):
+        raise UsageError(
+            f"--ep is {ep}, but must divide the number of ranks, which is {ranks.size}; "
+            f"launch with torchrun --nproc-per-node {ep} -m moe_mx {args.command}"
+        )
     if args.stop_after is not None and args.stop_after < 1:
         raise UsageError(f"--stop-after is {args.stop_after}, but must be 1 or more")
     if recipe.training.probe_every and args.precision == "bf16":
@@ -92,6 +97,8 @@ def _run(recipe: Recipe, settings: dict[str, Any], out: Path, args: argparse.Nam
     run = ranks.first(lambda: _plan(out, settings, ranks))
     torch.manual_seed(training.seed)
     kernels_used(reset=True)
+    if ranks.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     task = recipe.build()
     learner = Learner(task, corpus, training, ranks)
     ranks.say(
@@ -138,7 +145,7 @@ def _plan(out: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
 
 def _train(learner: Learner, steps: range, run: dict[str, Any], out: Path, use_wandb: bool) -> None:
     training, ranks = learner.training, learner.ranks
-    report = Report(out, run, steps[0] - 1, use_wandb) if ranks.rank == 0 else None
+    report = ranks.each(lambda: Report(out, run, steps[0] - 1, use_wandb) if ranks.rank == 0 else None)
 
     def record(row: folder.Row) -> None:
         for key in ("loss", "grad_norm", "held_out_loss"):

@@ -27,9 +27,6 @@ class MasterWeights:
                 parameter.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
                 self._working.append(parameter)
                 self._masters.append(master)
-        saved = model.state_dict().keys()
-        # All that training changes, for checkpoints.
-        self.state = self.parameters | {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
     @torch.no_grad()
     def publish(self) -> None:

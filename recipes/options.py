@@ -14,6 +14,7 @@ SHORTHANDS = {
     "sequence_length": (int, "tokens in a sequence"),
     "batch_size": (int, "sequences in a step, over all ranks"),
     "micro_batch_size": (int, "sequences that a rank runs at once; lower it to save memory"),
+    "ep": (int, "under torchrun, the ranks that share out each layer's experts"),
     "checkpoint_every": (int, "steps between checkpoints; 0 for none"),
     "probe_every": (int, "steps between reports of each layer's quantization error; 0 for none"),
 }
@@ -33,6 +34,6 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def apply_options(tables: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    given = {key: getattr(args, key, None) for key in (*SHORTHANDS, "ep")}
+    given = {key: getattr(args, key) for key in SHORTHANDS}
     override(tables, args.set + [f"training.{key}={value}" for key, value in given.items() if value is not None])
     return tables

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_mx import parallel
 from moe_mx.cli import UsageError
 
 T = TypeVar("T")
@@ -35,7 +37,10 @@ class Ranks:
         """Returns what to call on each block of a model and then on the whole, to spread it over the ranks."""
         if self.control is None:
             return lambda module: None
-        raise UsageError("this release trains in one process; launch it without torchrun")
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
+        return functools.partial(parallel.Layout(self.device.type, ep=ep).fully_shard, mp_policy=policy)
 
     def say(self, message: str) -> None:
         if self.rank == 0:

@@ -105,7 +105,9 @@ def _record(line: str, render: Callable[[dict[str, Any]], str], where: str) -> s
         text.encode()  # JSON can spell half of a surrogate pair, which is no character.
         return text
     except json.JSONDecodeError as error:
-        raise UsageError(f"{where} is not JSON: {error.msg} at column {error.colno}") from None
+        raise UsageError(
+            f"{where} is not JSON ({error.msg}, column {error.colno}); put one object on each line"
+        ) from None
     except ValueError as error:
         raise UsageError(f"{where}: {error}") from None
 

@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="text or JSONL files, or folders of them (default: Python's standard library)",
     )
-    parser.add_argument("--ep", type=int, metavar="N", help="under torchrun, the ranks that share out the experts")
     add_shared_arguments(parser)
 
 
@@ -47,11 +46,6 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
     ep, experts = preset.training.ep, preset.model.num_experts
     if experts % ep:
         raise UsageError(f"--ep is {ep}, but must divide the model's {experts} experts")
-    if ranks.size % ep:
-        raise UsageError(
-            f"--ep is {ep}, but must divide the number of ranks, which is {ranks.size}; "
-            f"launch with torchrun --nproc-per-node {ep} -m moe_mx train"
-        )
     return Recipe(
         Path(args.preset).stem,
         dataclasses.asdict(preset.model),

@@ -67,3 +67,8 @@ def python(*argv, cwd=ROOT, path=ROOT, check=True, **variables):
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
+
+
+def torchrun(ranks, *argv):
+    launch = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    return python("-m", "torch.distributed.run", *launch, "--nproc-per-node", ranks, *argv)

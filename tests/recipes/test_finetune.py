@@ -10,7 +10,7 @@ from moe_mx.recipes import folder
 from moe_mx.recipes.corpus import Corpus, tokenize
 from moe_mx.recipes.pretrained import Tokenizer
 from tests.helpers import devices
-from tests.recipes.runs import TEXT, losses, refusal, rows_of
+from tests.recipes.runs import TEXT, losses, refusal, rows_of, torchrun
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -85,6 +85,15 @@ def test_it_resumes_to_the_same_losses_and_saves_only_at_the_end(base, tmp_path)
     assert not (tmp_path / "cut" / "config.json").exists()
     assert losses(finetune(base, tmp_path / "cut", *recompute)) == losses(whole)
     assert held_out_loss(tmp_path / "cut") == held_out_loss(tmp_path / "whole")
+
+
+def test_two_ranks_continue_a_run_and_save_the_whole_model(base, tmp_path):
+    finetune(base, tmp_path, "--stop-after", 1)
+    torchrun(2, "-m", "moe_mx", *arguments(base, tmp_path, "--ep", 2))
+    rows = rows_of(tmp_path)
+    assert len(rows) == 4 and rows[-1]["held_out_loss"] < 0.9 * rows[0]["initial_held_out_loss"]
+    assert held_out_loss(tmp_path) == pytest.approx(rows[-1]["held_out_loss"], rel=3e-3)
+    assert len(rows[-1]["expert_load"]) == 4 and not list(tmp_path.glob(".*partial"))
 
 
 def test_only_trains_what_it_names(base, tmp_path):

@@ -84,7 +84,7 @@ def test_master_weights_sum_gradients_in_float32_and_keep_small_updates():
     torch.nn.init.ones_(model.weight)
     model.bias.requires_grad_(False)
     masters = MasterWeights(model, torch.bfloat16)
-    assert list(masters.state) == ["weight"] and model.bias.dtype == torch.bfloat16
+    assert list(masters.parameters) == ["weight"] and model.bias.dtype == torch.bfloat16
     for x in (1.0, 2.0**-12):
         model(torch.tensor([x], dtype=torch.bfloat16)).backward()
     master = masters.parameters["weight"]
