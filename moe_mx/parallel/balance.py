@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.router import OnBackward, Router, _normalized
 
 
@@ -40,10 +41,12 @@ def pool_balance(module: nn.Module, group: dist.ProcessGroup | None = None) -> N
 
     `update_balance` becomes a collective, and returns the load of all ranks.
     """
-    for router in module.modules():
+    for name, router in module.named_modules():
         if isinstance(router, Router):
             if not isinstance(router, PooledRouter):
                 # FSDP2 gives a module that it wraps a class of its own, which must stay among the bases.
                 own = type(router)
                 router.__class__ = PooledRouter if own is Router else type(own.__name__, (own, PooledRouter), {})
             vars(router)["group"] = group or dist.group.WORLD
+            # DDP's broadcast of buffers would overwrite this rank's load with rank 0's.
+            hide_from_ddp(module, [f"{name}.load"])

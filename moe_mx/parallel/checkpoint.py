@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moe_mx.parallel import optimizer_state
-from moe_mx.parallel.agreement import together
+from moe_mx.parallel.agreement import is_distributed, together
 from moe_mx.parallel.planners import Held, LoadPieces, SavePieces, held
 from moe_mx.parallel.storage import INDEX, CheckpointError, Reader, Writer, write_file
 
@@ -63,7 +64,7 @@ def load(
     with together(CheckpointError):
         reader, named = Reader(Path(folder)), _named_tensors(model)
         _check_fit(named, reader)
-        reader.check_files()
+        reader.check_files(*((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
         state: dict[str, Tensor] = {}
         if optimizer is not None:
             state, restored = optimizer_state.prepare(optimizer, named, reader.values["optimizer"], reader.tensors)

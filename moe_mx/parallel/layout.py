@@ -14,7 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from moe_mx import checks
 from moe_mx.parallel.agreement import check_same, is_distributed
 from moe_mx.parallel.balance import pool_balance
-from moe_mx.parallel.sharding import Wire, check_options, describe, expert_parallel, is_sharded, unsharded_experts
+from moe_mx.parallel.ddp import hide_from_ddp
+from moe_mx.parallel.sharding import (
+    Wire,
+    check_options,
+    describe,
+    expert_parallel,
+    sharded_parameters,
+    unsharded_experts,
+)
 
 
 class Layout:
@@ -61,17 +69,12 @@ class Layout:
     def ddp(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
         """Wraps the whole model in `DistributedDataParallel`, whose options it takes."""
         self._shard_experts(model)
-        ignored: dict[str, Tensor] = {}
-        for name, module in model.named_modules():
-            if is_sharded(module):
-                ignored |= dict(module.named_parameters(name))
+        sharded = sharded_parameters(model)
+        hide_from_ddp(model, sharded)
         if self.mesh["data"].size() > 1:
-            for parameter in ignored.values():
+            for parameter in sharded.values():
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(self._average_over_data)
-        # Each rank counts its own load, which a broadcast of buffers would overwrite with rank 0's.
-        loads = [name for name, _ in model.named_buffers() if name.endswith("router.load")]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*ignored, *loads])
         return DistributedDataParallel(model, **options)
 
     def _shard_experts(self, module: nn.Module) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from moe_mx.integrations.conversion import runs_in_mxfp8
 from moe_mx.moe import MoE
 from moe_mx.parallel.agreement import check_same, gather, together
 from moe_mx.parallel.balance import pool_balance
+from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.parallel.forward import ShardedForward, config_of, is_fused
 from moe_mx.parallel.plan import Placement
 from moe_mx.router import Router
@@ -24,8 +25,13 @@ MAX_CHUNKS = 64
 _layers = itertools.count()
 
 
-def is_sharded(module: nn.Module) -> bool:
+def _is_sharded(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), ShardedForward)
+
+
+def sharded_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    modules = ((name, module) for name, module in model.named_modules() if _is_sharded(module))
+    return {key: parameter for name, module in modules for key, parameter in module.named_parameters(name)}
 
 
 def unsharded_experts(model: nn.Module) -> dict[str, nn.Module]:
@@ -37,7 +43,7 @@ def unsharded_experts(model: nn.Module) -> dict[str, nn.Module]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, Experts) or runs_in_mxfp8(module) or "has_gate" in vars(module)
-        if module not in shared and not is_sharded(module)
+        if module not in shared and not _is_sharded(module)
     }
 
 
@@ -94,6 +100,9 @@ def expert_parallel(
         _shard_parameters(experts, mesh, split_width)
         vars(experts)["forward"] = ShardedForward(experts, placement, wire, number)
     pool_balance(module, group)
+    # On a smaller mesh the experts have replicas, whose gradients only `Layout.ddp` averages.
+    if mesh.size() == dist.get_world_size():
+        hide_from_ddp(module, sharded_parameters(module))
     return module
 
 

@@ -197,9 +197,9 @@ class Reader(StorageReader):
             raise ValueError(f"the pieces of {name} do not cover it")
         self.tensors[name] = TensorStorageMetadata(TensorProperties(dtype), shape, chunks)
 
-    def check_files(self) -> None:
-        """Finds missing and truncated files from their headers, so that a load can fail before it changes anything."""
-        for file in set(self.files.values()):
+    def check_files(self, rank: int = 0, ranks: int = 1) -> None:
+        """Finds missing and truncated files among this rank's share, so that a load fails before changing anything."""
+        for file in sorted(set(self.files.values()))[rank::ranks]:
             path = self.folder / self.shards / file
             try:
                 safe_open(path, "pt")

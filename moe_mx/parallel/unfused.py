@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings
-from moe_mx.kernels.reference.quantize import dequantize
+from moe_mx.kernels import ops
 from moe_mx.parallel import wire
 from moe_mx.parallel.plan import Plan
 from moe_mx.routing import Combine, Gather
@@ -22,7 +22,10 @@ def _spread(
     x: Tensor, extras: tuple[Tensor, ...], plan: Plan, quantized: Settings | None, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
     ((tokens, arrived),) = wire.dispatch(wire.encode(x, quantized, dtype), extras, plan)
-    return tokens.values if tokens.scales is None else dequantize(tokens.values, tokens.scales).to(dtype), *arrived
+    if tokens.scales is None:
+        return tokens.values, *arrived
+    # Exact, and the same on every back end.
+    return ops.dequantize(tokens.values[None], tokens.scales[None], x.shape[1], "e4m3", dtype, "auto")[0], *arrived
 
 
 def _collect(rows: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:

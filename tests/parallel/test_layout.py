@@ -6,7 +6,9 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import moe_mx
 from moe_mx import parallel
@@ -142,6 +144,36 @@ def test_stock_fsdp_needs_no_layout():
     fully_shard(model.blocks[0].router, mesh=world_mesh())
     fully_shard(model, mesh=world_mesh())
     parallel.pool_balance(model)
+    compare(model, reference, [90, 38])
+
+
+@pytest.mark.parametrize("ranks", [4])
+@on_ranks
+def test_expert_parallel_composes_with_the_stock_wrappers(ranks):
+    reference = Model(balance="loss", balance_rate=20.0)
+    model = DistributedDataParallel(moe_mx.expert_parallel(copy.deepcopy(reference), world_mesh()))
+    compare(model, reference, [40, 30, 20, 10], micro_batches=2)
+    assert torch.equal(blocks(model)[0].update_balance(), reference.blocks[0].update_balance())
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "expert"))
+    model = moe_mx.expert_parallel(copy.deepcopy(reference), mesh["expert"])
+    # DDP would average different experts with each other, so it must not accept them.
+    with pytest.raises(RuntimeError, match="DTensor"):
+        DistributedDataParallel(model)
+    parallel.pool_balance(model)
+    for block in model.blocks:
+        fully_shard(block.experts, mesh=mesh["data"])
+    compare(fully_shard(model, mesh=world_mesh()), reference, [40, 30, 20, 10])
+
+
+@on_ranks
+def test_a_model_made_on_the_meta_device(tmp_path):
+    reference = Model(balance="bias")
+    parallel.checkpoint.save(tmp_path, reference)
+    with torch.device("meta"):
+        model = Model(balance="bias")
+    parallel.Layout("cpu", 2).fully_shard(model).to_empty(device="cpu")
+    parallel.checkpoint.load(tmp_path, model)
     compare(model, reference, [90, 38])
 
 

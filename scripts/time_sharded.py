@@ -1,0 +1,64 @@
+"""Times forward and backward of sharded experts on one NCCL rank: all that expert parallelism costs but the links.
+
+python -m scripts.time_sharded
+"""
+
+import argparse
+import copy
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import moe_mx
+from moe_mx.baseline import bf16_experts
+from moe_mx.bench.shapes import LAYERS, LayerShape, choices
+from moe_mx.bench.timing import Clock
+
+CHUNKS = (1, 2, 4)
+
+
+def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]:
+    """Milliseconds in compiled bf16, unsharded, and sharded with each number of chunks."""
+    index = choices(shape, 0, clock.device)
+    with clock.device:
+        layer = moe_mx.Experts(shape.experts, shape.hidden, shape.intermediate, dtype=torch.bfloat16)
+        x, dy = (torch.randn(shape.tokens, shape.hidden, dtype=torch.bfloat16) for _ in range(2))
+        inputs = x.requires_grad_(), torch.rand(index.shape, requires_grad=True)
+
+    def step(forward: Callable[..., Tensor], module: torch.nn.Module) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(forward(x, index, inputs[1]), (*inputs, *module.parameters()), dy)
+
+    bf16 = functools.partial(
+        torch.compile(bf16_experts, dynamic=False), gate_up=layer.gate_up_proj, down=layer.down_proj
+    )
+    times = [clock.ms(functools.partial(step, forward, layer)) for forward in (bf16, layer)]
+    expected = step(layer, layer)[0].float()
+    for chunks in CHUNKS:
+        sharded = moe_mx.expert_parallel(copy.deepcopy(layer), mesh, chunks=chunks)
+        if not (step(sharded, sharded)[0] - expected).norm() < 0.01 * expected.norm():
+            raise SystemExit(f"the sharded layer is wrong with chunks={chunks}")
+        times.append(clock.ms(functools.partial(step, sharded, sharded)))
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=["dsv3", "qwen3-30b", "llama4"])
+    names = parser.parse_args().layers
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    mesh, clock = init_device_mesh("cuda", (1,)), Clock(torch.device("cuda", 0), 0.6)
+    print(torch.cuda.get_device_name(), f"ms: compiled bf16, unsharded, and sharded with chunks in {CHUNKS}")
+    for name in names:
+        print(name, *(f"{ms:.1f}" for ms in time_layer(LAYERS[name], mesh, clock)), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
