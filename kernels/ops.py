@@ -7,21 +7,25 @@ No kernel reads a GPU tensor on the host. Callers have checked shapes, dtypes an
 import torch
 from torch import Tensor
 
+from moe_mx.kernels import matrices
+from moe_mx.kernels.matrices import Matrix
 from moe_mx.kernels.operands import Groups, Operand, Region, Routing, SwigluGradients, Tokens
 from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 WIDTH_OF_8 = "a width that is a multiple of 8"
 RCEIL_OR_FLOOR = "rceil or floor scales"
+PLAIN_BF16 = "a bf16 result 16n wide, without bias"
+TRAITS = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, *matrices.TRAITS)
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
     return Request(op, arch_of(on.device), backend, formats, traits)
 
 
-def _product(op: str, a: Operand, b: Operand, backend: str) -> Request:
+def _product(op: str, a: Operand, b: Operand, backend: str, *traits: str) -> Request:
     shared = a.region is not Region.BLOCK and b.region is Region.TILE
-    return _request(op, a.codes, backend, "e4m3", traits=(SHARED,) if shared else ())
+    return _request(op, a.codes, backend, "e4m3", traits=(SHARED, *traits) if shared else traits)
 
 
 def _swiglu(op: str, h: Tensor, backend: str) -> Request:
@@ -82,7 +86,8 @@ def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, ou
 
     a: rowwise tokens; b: weights; bias: float32 [E, N], contiguous; out: [rows, N], contiguous.
     """
-    dispatch(_product("grouped_gemm", a, b, backend), a, b, groups, bias, out)
+    plain = out.dtype == torch.bfloat16 and bias is None and out.shape[1] % 16 == 0 and a.codes.numel() * out.numel()
+    dispatch(_product("grouped_gemm", a, b, backend, *[PLAIN_BF16] * bool(plain)), a, b, groups, bias, out)
 
 
 def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool, backend: str) -> None:
@@ -102,6 +107,17 @@ def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumul
 def group_sums(x: Tensor, groups: Groups, backend: str) -> Tensor:
     """x: [rows, N], any strides. Returns float32 [E, N]: `groups.fill` plus the sum of each group's rows."""
     return dispatch(_request("group_sums", x, backend), x, groups)
+
+
+def scaled_mm(
+    a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: torch.dtype, backend: str
+) -> Tensor:
+    """alpha * (a @ b.T) + bias, summed in float32. Returns [a's rows, b's rows], contiguous, in `dtype`.
+
+    a and b have rows, and the same kind of scales. alpha: a float32 scalar; bias: floats [b's rows], any stride.
+    """
+    request = _request("scaled_mm", a.data, backend, a.format, b.format, traits=matrices.traits_of(a, b))
+    return dispatch(request, a, b, alpha, bias, dtype)
 
 
 def route(expert_ids: Tensor, num_experts: int, backend: str) -> Routing:

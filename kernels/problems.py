@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_mx.kernels.operands import Groups, Operand, Region, Tokens
+from moe_mx.kernels.formats import FORMATS
+from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_SCALES, Matrix
+from moe_mx.kernels.operands import BLOCK, Groups, Operand, Region, Tokens, ceil_div
 from moe_mx.kernels.reference import groups as reference_groups
 from moe_mx.kernels.reference import layer as reference_layer
 from moe_mx.kernels.reference import quantize as reference
@@ -146,6 +148,40 @@ def group_sums(sizes: Sequence[int] = SIZES, width: int = 80, dtype: torch.dtype
     return {"x": x, "groups": groups}
 
 
+def _matrix(rows: int, depth: int, format: str, scaling: str, block: tuple[int, int], region: Region) -> Matrix:
+    if scaling == NO_SCALES:
+        dtype = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32}[format]
+        return Matrix(random(rows, depth, dtype=dtype), format, depth)
+    codes, scales = reference.quantize(random(1, rows, depth), region, "rceil", format)
+    if scaling == MX_SCALES:
+        return Matrix(codes[0].view(FORMATS[format].dtype), format, depth, scales[0], (1, BLOCK), region)
+    blocks = (ceil_div(rows, block[0]), ceil_div(depth, block[1])) if scaling == BLOCK_SCALES else (1, 1)
+    scales = random(*blocks, dtype=torch.float32).sigmoid() / FORMATS[format].largest
+    return Matrix(
+        codes[0].view(FORMATS[format].dtype), format, depth, scales, block if scaling == BLOCK_SCALES else None
+    )
+
+
+def scaled_mm(
+    scaling: str = MX_SCALES,
+    formats: Sequence[str] = ("e4m3", "e4m3"),
+    shape: Sequence[int] = (150, 144, 288),
+    block: tuple[int, int] = (128, 128),
+    regions: Sequence[Region] = STRICT,
+    dtype: torch.dtype = BF16,
+    alpha: bool = False,
+    bias: bool = False,
+) -> Arguments:
+    rows, cols, depth = shape
+    return {
+        "a": _matrix(rows, depth, formats[0], scaling, (1, block[1]), regions[0]),
+        "b": _matrix(cols, depth, formats[1], scaling, block, regions[1]),
+        "alpha": torch.tensor(-0.3, dtype=torch.float32) if alpha else None,
+        "bias": random(cols, dtype=dtype) if bias else None,
+        "dtype": dtype,
+    }
+
+
 def route(tokens: int = 100, k: int = 3, experts: int = 5, dtype: torch.dtype = torch.int64) -> Arguments:
     """Some slots are unused, and the first two are bad."""
     ids = _integers(experts + 1, tokens * k)
@@ -197,6 +233,13 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     "grouped_wgrad": _both_modes(grouped_wgrad),
     "unquantized_wgrad": [unquantized_wgrad],
     "group_sums": [group_sums],
+    "scaled_mm": [
+        scaled_mm,
+        partial(scaled_mm, formats=("e4m3", "e2m1")),
+        partial(scaled_mm, BLOCK_SCALES),
+        partial(scaled_mm, TENSOR_SCALES),
+        partial(scaled_mm, NO_SCALES, ("bf16", "bf16")),
+    ],
     "route": [route],
     "combine": [combine],
     "swiglu": [swiglu, partial(swiglu, Region.BLOCK)],

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Importing one of these registers its kernels. None of them needs a GPU or a compiler to be imported.
-BACKEND_MODULES = ("moe_mx.kernels.reference", "moe_mx.kernels.triton", "moe_mx.kernels.cuda")
+BACKEND_MODULES = tuple(f"moe_mx.kernels.{name}" for name in ("reference", "triton", "aten", "dense_mx", "cuda"))
 
 SHARED = "shared scales"  # a trait: A has one scale a row and B one a tile, for every 128 of depth
 GLUE = "glue"  # a tag: torch code that only prepares or moves data, so it serves a forced back end too
@@ -65,7 +65,8 @@ class Kernel:
         if request.backend not in ("auto", self.backend, self.name) and not glue:
             return f"backend={request.backend!r} was asked for"
         if self.archs is not None and request.arch not in self.archs:
-            return f"runs on {', '.join(self.archs)}, not {request.arch}"
+            others = f"; only on {', '.join(self.archs)}" if len(self.archs) <= 5 else ""
+            return f"does not run on {request.arch}{others}"
         if self.formats is not None and not set(request.formats) <= set(self.formats):
             return f"takes {', '.join(self.formats)}, not {', '.join(request.formats)}"
         if lacking := [trait for trait in self.needs if trait not in request.traits]:

@@ -129,17 +129,18 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
 
 def fault_of(kernel: Kernel, device: torch.device) -> str | None:
     """What goes wrong on the samples that the kernel is meant for, or None if nothing does."""
+    arch = arch_of(device)
+    failed = f"{kernel.name} failed its check against the reference on {arch}"
     with _plain_torch(device):
-        for sample in SAMPLES[kernel.op]:
-            args = sample()
-            request = request_for(kernel.op, args, arch_of(device))
+        samples = [(args, request_for(kernel.op, args, arch)) for args in (make() for make in SAMPLES[kernel.op])]
+        samples = [(args, request) for args, request in samples if not kernel.misfit(request)]
+        for args, request in samples:
             try:
-                if not kernel.misfit(request):
-                    compare(kernel, args, device)
+                compare(kernel, args, device)
             except KernelUnavailable as error:
                 return kernel.obstacle(request) or str(error)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                return f"{kernel.name} failed its check against the reference on {request.arch}: {error}"
-    return None
+                return f"{failed}: {error}"
+    return None if samples else f"{failed}: no sample has its formats and traits"

@@ -3,13 +3,16 @@
 import importlib
 from typing import Any
 
+from moe_mx import torchao_ops  # noqa: F401  (defines operators)
 from moe_mx.config import Config
 from moe_mx.dense import Linear, linear
 from moe_mx.experts import Experts
+from moe_mx.extension import list_kernels, register_kernel
 from moe_mx.grouped import grouped_mm
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.moe import MoE
+from moe_mx.scaled import scaled_mm
 from moe_mx.tensor import MXTensor, quantize, to_blocked
 from moe_mx.weight_cache import reuse_weights
 
@@ -24,18 +27,18 @@ __all__ = [
     "grouped_mm",
     "kernels_used",
     "linear",
+    "list_kernels",
     "quantize",
+    "register_kernel",
     "reuse_weights",
+    "scaled_mm",
     "to_blocked",
     "unconvert",
 ]
 
 _LAZY = {
     "expert_parallel": "moe_mx.parallel",
-    "list_kernels": "moe_mx.extension",
     "probe": "moe_mx.numerics",
-    "register_kernel": "moe_mx.extension",
-    "scaled_mm": "moe_mx.scaled",
 }
 
 

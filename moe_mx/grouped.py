@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_mx import checks
+from moe_mx import checks, prequantized
 from moe_mx.config import Config, config_or_default, encode, resolve
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
 from moe_mx.library import define
 from moe_mx.products import empty_gradient, project, weight_gradient
+from moe_mx.tensor import MXTensor
 
 # An operator cannot return None, so an empty tensor stands for a result that is not wanted.
 
@@ -87,6 +88,16 @@ forward_op = define("_grouped_mm", _forward, _forward_fake)
 backward_op = define("_grouped_mm_backward", _backward, _backward_fake, mutates=("main_grad",))
 
 
+def _gradients(ctx: Any, dy: Tensor, *saved: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Those of x, w and the bias. `saved` is x, x_scales, w and offs, as `_backward` takes them."""
+    checks.refuse_double_backward()
+    want_dx, want_dw, want_dbias = ctx.needs_input_grad[:3]
+    dx_dtype = ctx.x_dtype if want_dx else None
+    dx, dw, dbias = backward_op(dy, *saved, ctx.main_grad, dx_dtype, want_dbias, ctx.config)
+    want_dw = want_dw and ctx.main_grad is None
+    return dx if want_dx else None, dw if want_dw else None, dbias if want_dbias else None
+
+
 class GroupedMM(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -111,17 +122,60 @@ class GroupedMM(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        checks.refuse_double_backward()
-        want_dx, want_dw, want_dbias = ctx.needs_input_grad[:3]
-        dx_dtype = ctx.x_dtype if want_dx else None
-        dx, dw, dbias = backward_op(dy, *ctx.saved_tensors, ctx.main_grad, dx_dtype, want_dbias, ctx.config)
-        want_dw = want_dw and ctx.main_grad is None
-        return (dx if want_dx else None, dw if want_dw else None, dbias if want_dbias else None, *[None] * 5)
+        return *_gradients(ctx, dy, *ctx.saved_tensors), *[None] * 5
+
+
+class PrequantizedMM(torch.autograd.Function):
+    """x or w, or both, is an MXTensor, which gets no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor | MXTensor,
+        w: Tensor | MXTensor,
+        bias: Tensor | None,
+        offs: Tensor,
+        main_grad: Tensor | None,
+        dtype: torch.dtype,
+        wgrad: str | None,
+        config: Config,
+    ) -> Tensor:
+        config = prequantized.config_for(x, w, config)
+        parts = *prequantized.parts_of(x), *prequantized.parts_of(w, "tile" if config.scales == "shared" else None)
+        ctx.main_grad, ctx.x_dtype, ctx.config = main_grad, x.dtype if isinstance(x, Tensor) else None, encode(config)
+        y, codes, scales = prequantized.forward_op(*parts, offs, bias, dtype, wgrad == "mxfp8", ctx.config)
+        if isinstance(w, MXTensor):
+            ctx.layout = w.dim, w.format, w.length
+            ctx.save_for_backward(w.data.view(torch.uint8), w.scales.view(torch.uint8), offs)
+        else:
+            assert isinstance(x, MXTensor)
+            ctx.layout = None
+            kept = {"mxfp8": (codes, scales), None: (None, None)}.get(wgrad) or (prequantized.values_of(x), None)
+            ctx.save_for_backward(*kept, w, offs)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.layout is None:
+            return *_gradients(ctx, dy, *ctx.saved_tensors), *[None] * 5
+        data, scales, offs = ctx.saved_tensors
+        # dgrad needs blocks along N, so it quantizes the weights' values again.
+        w = prequantized.values_of(MXTensor(data, scales, *ctx.layout))
+        return *_gradients(ctx, dy, None, None, w, offs), *[None] * 5
+
+
+def _like_values(name: str, x: Tensor | MXTensor, dim: int) -> Tensor:
+    """A tensor to check in x's place."""
+    if not isinstance(x, MXTensor):
+        return x
+    if x.dim != dim:
+        raise ValueError(f"{name} has blocks along dim {x.dim}, but they must run along K, which is dim {dim}")
+    return x.data.new_empty((), dtype=torch.bfloat16).expand(x.shape)
 
 
 def grouped_mm(
-    mat_a: Tensor,
-    mat_b: Tensor,
+    mat_a: Tensor | MXTensor,
+    mat_b: Tensor | MXTensor,
     *,
     offs: Tensor,
     bias: Tensor | None = None,
@@ -134,10 +188,13 @@ def grouped_mm(
     mat_a: [M, K]. mat_b: [E, K, N], in any memory layout. bias: [E, N].
     offs: int32 [E], the end row of each group. Groups may have any size, and rows past `offs[-1]` give zeros.
     main_grad: float32, in mat_b's shape. Backward adds the weight gradient to it and leaves `mat_b.grad` alone.
+    Either matrix may be an `MXTensor` with blocks along K, which gets no gradient.
 
-    Returns [M, N] in `out_dtype`, by default mat_a's dtype or autocast's.
+    Returns [M, N] in `out_dtype`: by default autocast's dtype, or the unquantized matrices', or else bfloat16.
     """
     config = config_or_default(config)
+    given = mat_a, mat_b
+    mat_a, mat_b = _like_values("mat_a", mat_a, -1), _like_values("mat_b", mat_b, -2)
     checks.check_tensor("mat_a", mat_a, {"M": None, "K": None})
     checks.check_tensor("mat_b", mat_b, {"E": None, "K": mat_a.shape[1], "N": None}, device=mat_a.device)
     experts, k, n = mat_b.shape
@@ -150,10 +207,16 @@ def grouped_mm(
         checks.check_tensor("bias", bias, {"E": experts, "N": n}, device=mat_a.device)
     if main_grad is not None:
         checks.check_tensor("main_grad", main_grad, {"E": experts, "K": k, "N": n}, (torch.float32,), mat_a.device)
-    dtype = checks.compute_dtype(mat_a, "mat_a", {"mat_b": mat_b})
+    a_is_mx, b_is_mx = (isinstance(x, MXTensor) for x in given)
+    if b_is_mx and main_grad is not None:
+        raise ValueError("main_grad is given, but mat_b is an MXTensor, which gets no gradient")
+    others: dict[str, Tensor | None] = {} if a_is_mx or b_is_mx else {"mat_b": mat_b}
+    dtype = checks.compute_dtype(mat_b if a_is_mx else mat_a, "mat_a", others)
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
     wgrad = config.wgrad if mat_b.requires_grad and torch.is_grad_enabled() else None
+    if a_is_mx or b_is_mx:
+        return PrequantizedMM.apply(*given, bias, offs, main_grad, out_dtype or dtype, wgrad, config)
     if wgrad == "high" and mat_a.dtype != dtype:
         mat_a = mat_a.to(dtype)
     return GroupedMM.apply(mat_a, mat_b, bias, offs, main_grad, out_dtype or dtype, wgrad, encode(config))

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_mx.kernels.archs import BLOCK_SCALED
 from moe_mx.kernels.operands import TILE, Groups, Operand, ceil_div
 from moe_mx.kernels.registry import SHARED, arch_of
 from moe_mx.kernels.triton.quantize import expand
-from moe_mx.kernels.triton.runtime import ARCHS, BLOCK_SCALED_ARCHS, FP8_ARCHS, Tiles, launch, register
+from moe_mx.kernels.triton.runtime import ARCHS, FP8_ARCHS, Tiles, launch, register
 
 # These have 227 KiB of shared memory a block. The other cards have 64 to 163.
 ROOMY_ARCHS = ("sm_90", "sm_100", "sm_103")
@@ -73,7 +74,7 @@ def grouped_wgrad(method: str, a: Operand, b: Operand, groups: Groups, out: Tens
 
 for _product in (grouped_gemm, grouped_wgrad):
     for _method, _priority, _archs, _needs in (
-        ("block_scaled", 12, BLOCK_SCALED_ARCHS, ()),
+        ("block_scaled", 12, BLOCK_SCALED, ()),
         ("fp8", 11, FP8_ARCHS, (SHARED,)),
         ("bf16", 10, ARCHS, ()),
     ):

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import registry
+from moe_mx.kernels.archs import BF16, FP8, PROVEN
 from moe_mx.kernels.registry import F, KernelUnavailable
 
 # Triton's interpreter runs programs on the CPU. It has no block-scaled product.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _CPU = ("cpu",) if INTERPRETED else ()
-BLOCK_SCALED_ARCHS = ("sm_100", "sm_103", "sm_120", "sm_121", "gfx950")
-FP8_ARCHS = ("sm_89", "sm_90", *BLOCK_SCALED_ARCHS, *_CPU)
-ARCHS = ("sm_80", "sm_86", "sm_87", "gfx90a", "gfx942", *FP8_ARCHS)
+FP8_ARCHS, ARCHS = FP8 + _CPU, BF16 + _CPU
 
 _breakage: str | None = None
 
@@ -28,7 +27,7 @@ def missing() -> str | None:
 
 
 def register(op: str, priority: int = 10, archs: tuple[str, ...] = ARCHS, **fields: Any) -> Callable[[F], F]:
-    return registry.register(op, "triton", priority, archs=archs, missing=missing, proven=("sm_90", "cpu"), **fields)
+    return registry.register(op, "triton", priority, archs=archs, missing=missing, proven=PROVEN, **fields)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from moe_mx.kernels import problems as p
+from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_SCALES
 from moe_mx.kernels.operands import Operand, Region
 from moe_mx.kernels.problems import SAMPLES, SHARED, STRICT
 from moe_mx.kernels.reference.quantize import quantize_weights
@@ -153,6 +154,34 @@ case(p.unquantized_wgrad, "mixed", {"a": lambda a: a.float(), "out": transposed}
 case(p.unquantized_wgrad, "bad offsets", sizes=BAD)
 case(p.group_sums, "ragged", {"x": transposed}, sizes=RAGGED, width=75, dtype=F32)
 case(p.group_sums, "bad offsets", sizes=BAD)
+
+
+def across_k(x):
+    return x._replace(data=transposed(x.data), scales=None if x.scales is None else transposed(x.scales))
+
+
+def unaligned(x):
+    room = x.data.new_empty(x.data.numel() + 1)
+    return x._replace(data=room[1:].view(x.data.shape).copy_(x.data))
+
+
+ODD, EXTRAS = (37, 75, 131), {"alpha": True, "bias": True}
+for kind, formats in [
+    (MX_SCALES, ("e4m3", "e4m3")),
+    (MX_SCALES, ("e5m2", "e2m1")),
+    (BLOCK_SCALES, ("e4m3", "e4m3")),
+    (TENSOR_SCALES, ("e5m2", "e4m3")),
+    (NO_SCALES, ("fp16", "fp16")),
+]:
+    dense, name = partial(case, p.scaled_mm, scaling=kind, formats=formats), f"{kind} {formats[0]}"
+    dense(f"{name} odd", shape=ODD, dtype=F32, **EXTRAS)
+    dense(f"{name} strided", {"a": unaligned, "b": across_k, "bias": scattered}, dtype=F16, bias=True)
+    dense(f"{name} no depth", shape=(5, 16, 0), bias=True)
+case(p.scaled_mm, "shared regions", regions=(TILE, TILE), shape=(150, 144, 160))
+case(p.scaled_mm, "small blocks", scaling=BLOCK_SCALES, block=(24, 96), formats=("e4m3", "e5m2"))
+case(p.scaled_mm, "odd blocks", scaling=BLOCK_SCALES, block=(7, 50))
+case(p.scaled_mm, "tensor scales and extras", scaling=TENSOR_SCALES, dtype=F32, **EXTRAS)
+case(p.scaled_mm, "fp32", scaling=NO_SCALES, formats=("fp32", "fp32"), shape=ODD, **EXTRAS)
 
 case(p.route, "many", tokens=3000, k=8, experts=1025, dtype=torch.int32)
 case(p.route, "one expert", k=1, experts=1)

@@ -63,10 +63,10 @@ def test_every_operation_has_cases_and_a_reference():
     assert operations == set(CASES) == {kernel.op for kernel in registry.kernels() if kernel.backend == "torch"}
 
 
-def test_every_kernel_is_meant_for_some_case():
+def test_every_kernel_has_a_sample_for_its_first_use_check():
     for kernel in registry.kernels():
-        arch = next(iter(kernel.archs or ["cpu"]))
-        assert any(not kernel.misfit(request_of(kernel.op, case)._replace(arch=arch)) for case in CASES[kernel.op])
+        arch, samples = next(iter(kernel.archs or ["cpu"])), [c for c in CASES[kernel.op] if c.startswith("sample")]
+        assert any(not kernel.misfit(request_of(kernel.op, case)._replace(arch=arch)) for case in samples), kernel.name
 
 
 def spoil(value):

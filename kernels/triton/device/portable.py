@@ -29,7 +29,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b, with float32 operands at their full precision."""
-    if INTERPRETED or a.dtype != b.dtype or a.dtype == tl.float32:
+    if INTERPRETED or a.dtype == tl.float32 or (a.dtype != b.dtype and not a.dtype.is_fp8()):
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)

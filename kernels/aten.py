@@ -1,0 +1,48 @@
+"""torch's own fast kernels. `backend="auto"` takes them where they fit."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_mx.kernels import archs, ops, registry
+from moe_mx.kernels.matrices import NO_SCALES, SIZES_OF_16, SOME_E4M3, TENSOR_SCALES, Matrix, finish
+from moe_mx.kernels.operands import Groups, Operand
+from moe_mx.kernels.reference.groups import in_use
+
+register = partial(registry.register, backend="aten", priority=15, proven=archs.PROVEN)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+@register("scaled_mm", archs=archs.BF16, needs=(NO_SCALES,))
+def mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with torch.autocast(a.data.device.type, enabled=False):
+        if alpha is None and a.data.dtype == dtype and (bias is None or bias.dtype == dtype):
+            return F.linear(a.data, b.data, bias)
+        if a.data.dtype == torch.float32 or not a.depth:
+            return finish(a.data.float() @ b.data.float().T, alpha, bias, dtype)
+        return finish(torch.mm(a.data, b.data.T, torch.float32), alpha, bias, dtype)
+
+
+@register("scaled_mm", archs=archs.FP8, needs=(TENSOR_SCALES, SIZES_OF_16, SOME_E4M3))
+def scaled_mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    assert a.scales is not None and b.scales is not None
+    scale_a = _aligned(a.scales) if alpha is None else a.scales * alpha
+    multiply = partial(torch._scaled_mm, _aligned(a.data), _aligned(b.data).T, scale_a, _aligned(b.scales))
+    if bias is None or bias.dtype == dtype != torch.float32:
+        return multiply(bias=None if bias is None else _aligned(bias), out_dtype=dtype)
+    return finish(multiply(out_dtype=torch.float32), None, bias, dtype)
+
+
+@register("grouped_gemm", archs=("sm_100",), formats=("e4m3",), needs=(ops.PLAIN_BF16,))
+def scaled_grouped_mm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
+    """For sm_100, where it has not been run. A group's chunks are the padded rows that torch lays its scales out in."""
+    x, w = (operand.codes.view(torch.float8_e4m3fn) for operand in (a, b))
+    x_scales = a.scales.view(-1, x.shape[1] // 32).view(torch.float8_e8m0fnu)
+    w_scales = b.scales.flatten(1).view(torch.float8_e8m0fnu)
+    y = torch._scaled_grouped_mm(x, w.mT, x_scales, w_scales, groups.starts[1:], out_dtype=out.dtype)
+    torch.where(in_use(groups), y, groups.fill.to(out.dtype), out=out)

@@ -1,0 +1,118 @@
+"""`moe-mx doctor`: the environment, the kernel chosen for each operation, and a self-check."""
+
+import argparse
+import os
+import platform
+import shutil
+import warnings
+from importlib import metadata
+
+import torch
+
+from moe_mx.cli import UsageError
+from moe_mx.config import BACKENDS, Config, encode, resolve
+from moe_mx.grouped import grouped_mm
+from moe_mx.kernels import problems, registry, selfcheck
+from moe_mx.kernels.operands import Region
+from moe_mx.kernels.registry import Kernel, KernelUnavailable, Request
+
+PACKAGES = ("moe-mx", "torch", "triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+# Rounding both operands to e4m3 costs a product about 3.8%.
+MOST_ERROR = 0.05
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cuda:1 or cpu (default: the first GPU, if there is one)")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", help="examine this back end alone")
+    parser.add_argument("--no-check", action="store_true", help="skip the self-check, which compiles kernels")
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return torch.ones(1, device=device).cpu().to(device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    facts = {"python": f"{platform.python_version()} on {platform.platform()}"}
+    for package in PACKAGES:
+        found = next(iter(metadata.distributions(name=package)), None)
+        if found or not package.endswith("cu12"):
+            facts[package] = found.version if found else "not installed"
+    facts["torch built for"] = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    if not (torch.version.hip or torch.version.cuda):
+        facts["torch built for"] = "the CPU"
+    facts["C compiler"] = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "none found"
+    facts["device"] = str(device)
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        facts["device"] += f", {card.name}, {registry.arch_of(device)}, {card.total_memory >> 30} GiB"
+    facts['scales="auto"'] = "strict" if resolve(encode(Config()), device).row is Region.BLOCK else "shared"
+    return facts
+
+
+def _requests(device: torch.device, backend: str) -> list[Request]:
+    arch = registry.arch_of(device)
+    made = (selfcheck.request_for(op, sample(), arch) for op, samples in problems.SAMPLES.items() for sample in samples)
+    return list(dict.fromkeys(request._replace(backend=backend) for request in made))
+
+
+def _show_choices(requests: list[Request]) -> list[Kernel]:
+    chosen = {}
+    for request in requests:
+        try:
+            choice = registry.choose(request)
+        except KernelUnavailable:
+            reasons = (f"\n    not {k.name}: {k.obstacle(request)}" for k in registry.kernels(request.op))
+            print(f"  {request}: no kernel{''.join(reasons)}")
+        else:
+            print(f"  {choice}")
+            chosen[choice.kernel.name] = choice.kernel
+    return list(chosen.values())
+
+
+def _training_fault(device: torch.device, config: Config) -> str | None:
+    """Compares forward and backward of `grouped_mm` with unquantized products."""
+    x, w = problems.random(208, 160).to(device).requires_grad_(), problems.random(2, 160, 144).to(device)
+    dy, offs = problems.random(208, 144).to(device), torch.tensor([150, 208], dtype=torch.int32, device=device)
+    inputs = x, w.requires_grad_()
+    try:
+        y = grouped_mm(x, w, offs=offs, config=config)
+        ours = y, *torch.autograd.grad(y, inputs, dy)
+    except RuntimeError as error:
+        return str(error)
+    exact = torch.cat([x[:150].float() @ w[0].float(), x[150:].float() @ w[1].float()])
+    right = exact, *torch.autograd.grad(exact, inputs, dy.float())
+    for name, a, b in zip(("y", "dx", "dw"), ours, right, strict=True):
+        if not (distance := ((a.float() - b).norm() / b.float().norm()).item()) < MOST_ERROR:
+            return f"{name} has relative error {distance:.1%}"
+    return None
+
+
+def _report(what: str, fault: str | None) -> bool:
+    print(f"  {'FAIL' if fault else 'ok  '}  {what}{f': {fault}' if fault else ''}", flush=True)
+    return bool(fault)
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _device(args.device)
+    print("Environment")
+    for name, fact in _environment(device).items():
+        print(f"  {name:<24}{fact}")
+    print("\nKernels")
+    chosen = _show_choices(_requests(device, args.backend))
+    if args.no_check:
+        return 0
+    print("\nSelf-check", flush=True)
+    failures = 0
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "moe_mx: ")  # the same causes are in the report
+        for kernel in chosen:
+            if (kernel.backend, device.type) != ("torch", "cpu"):  # that is what the others are compared with
+                failures += _report(kernel.name, selfcheck.fault_of(kernel, device))
+        for config in (Config("strict", backend=args.backend), Config("shared", backend=args.backend)):
+            failures += _report(f"a training step with {config.scales} scales", _training_fault(device, config))
+    print(f"\n{failures} failed." if failures else "\nAll checks passed.")
+    return 1 if failures else 0

@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+import moe_mx
+from moe_mx import Config
+from tests import oracle
+from tests.helpers import assert_close, assert_same, backends, devices, error, problem, run
+
+SIZES = [44, 0, 140, 1]
+
+
+def exact(x, w, offs):
+    """The product of the values, unrounded."""
+    y = torch.zeros(len(x), w.shape[2], dtype=torch.float64, device=x.device)
+    for e, rows in enumerate(oracle.spans(offs)):
+        y[rows] = x[rows].double() @ w[e].double()
+    return y
+
+
+@backends
+@pytest.mark.parametrize("formats", [("e4m3", "e4m3"), ("e5m2", "e2m1")])
+@pytest.mark.parametrize("k", [75, 256])
+def test_given_values_are_multiplied_as_they_are(device, backend, formats, k):
+    x, w, _, offs = problem(SIZES, k, 144, device, spare_rows=3)
+    x[:, 0], w[:, :32] = 2.0**20, 0  # shared scales would flush the rest of x
+    qx, qw = moe_mx.quantize(x, -1, formats[0]), moe_mx.quantize(w, -2, formats[1])
+    config = Config(rounding="floor", backend=backend)
+    y = moe_mx.grouped_mm(qx, qw, offs=offs, out_dtype=torch.float32, config=config)
+    assert_close(y, exact(qx.dequantize(), qw.dequantize(), offs), 1e-3)
+    assert moe_mx.grouped_mm(qx, qw, offs=offs, config=config).dtype == torch.bfloat16
+
+
+@backends
+@pytest.mark.parametrize(
+    ("scales", "region", "format"),
+    [("strict", "block", "e2m1"), ("shared", "tile", "e4m3"), ("shared", "block", "e4m3")],
+)
+def test_frozen_weights_pass_gradients_to_x_and_the_bias(device, backend, scales, region, format):
+    x, w, dy, offs = problem(SIZES, 160, 144, device)
+    q = moe_mx.quantize(w.mT, -1, format, region=region).mT
+    bias = torch.zeros(len(SIZES), 144, device=device, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = moe_mx.grouped_mm(x.requires_grad_(), q, offs=offs, bias=bias, config=Config(scales, backend=backend))
+    y.backward(dy)
+    expected = oracle.grouped_mm(x, q.dequantize(), dy, offs, scales)
+    assert_close(y, expected[0])
+    assert_close(x.grad, expected[1])
+    assert_close(bias.grad[0], dy[:44].double().sum(0))
+    assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in (q.data, q.scales, offs)}
+
+
+@backends
+@pytest.mark.parametrize("wgrad", ["mxfp8", "high"])
+def test_quantized_activations_train_the_weights(device, backend, wgrad):
+    x, w, dy, offs = problem(SIZES, 160, 144, device)
+    q, config = moe_mx.quantize(x), Config(wgrad=wgrad, backend=backend)
+    y = moe_mx.grouped_mm(q, w.requires_grad_(), offs=offs, config=config)
+    y.backward(dy)
+    expected = oracle.grouped_mm(q.dequantize(), w, dy, offs, "strict", wgrad=wgrad)
+    assert_close(y, expected[0])
+    assert_close(w.grad, expected[2])
+
+
+@devices
+def test_tile_weights_give_the_bits_of_the_weights_they_came_from(device):
+    x, w, dy, offs = problem(SIZES, 160, 144, device)
+    config = Config("shared")
+    moe_mx.kernels_used(reset=True)
+    y = moe_mx.grouped_mm(x.requires_grad_(), moe_mx.quantize(w, -2, region="tile"), offs=offs, config=config)
+    assert "quantize_weights" not in {choice.request.op for choice in moe_mx.kernels_used()}
+    assert_same((y, *torch.autograd.grad(y, x, dy)), run(x, w, dy, offs, config)[:2])
+
+
+@pytest.mark.parametrize("quantized", ["x", "w"])
+def test_compiles_to_one_graph(quantized):
+    x, w, dy, offs = problem(SIZES, 64, 32, "cpu")
+    a, b = (moe_mx.quantize(x), w) if quantized == "x" else (x, moe_mx.quantize(w, -2, "e2m1"))
+    trained = (w if quantized == "x" else x).requires_grad_()
+    outputs = [
+        f(a, b, offs=offs)
+        for f in (torch.compile(moe_mx.grouped_mm, fullgraph=True, backend="aot_eager"), moe_mx.grouped_mm)
+    ]
+    assert_same(*((y, *torch.autograd.grad(y, trained, dy)) for y in outputs))
+    assert error(outputs[0], exact(x, w, offs)) < 0.15
+
+
+def test_bad_arguments_are_named():
+    x, w, _, offs = problem(SIZES, 64, 32, "cpu")
+    with pytest.raises(ValueError, match="mat_b has blocks along dim -1, but they must run along K"):
+        moe_mx.grouped_mm(x, moe_mx.quantize(w), offs=offs)
+    with pytest.raises(ValueError, match=r"mat_b has shape \[4, 64, 32\], but must be \[E, K=32, N\]"):
+        moe_mx.grouped_mm(moe_mx.quantize(x[:, :32], format="e2m1"), w, offs=offs)
+    with pytest.raises(ValueError, match="main_grad is given"):
+        moe_mx.grouped_mm(x, moe_mx.quantize(w, -2), offs=offs, main_grad=w.float())
