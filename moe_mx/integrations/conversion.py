@@ -121,10 +121,10 @@ def convert(
                 skipped[name] = "the filter keeps it unquantized"
 
     if plan.keys() <= skipped.keys():
-        found = f"\n{Report({}, skipped)}" if skipped else " It takes the MoE models of transformers and torchtitan."
         raise ValueError(
-            f"convert found nothing to convert in {type(model).__name__}. For a model of your own, use moe_mx.Experts "
-            f"or moe_mx.grouped_mm; for dense layers, pass linears=.{found}"
+            f"convert found nothing to convert in {type(model).__name__}. It takes the experts of transformers, and "
+            "the dense layers named in linears=; docs/integrations.md covers torchtitan, Megatron and your own models."
+            + (f"\n{Report({}, skipped)}" if skipped else "")
         )
 
     converted = {}
@@ -153,8 +153,8 @@ def runs_in_mxfp8(module: nn.Module) -> bool:
 
 
 def expert_weights(module: nn.Module) -> ExpertArguments | None:
-    """What a module for which `runs_in_mxfp8` holds would pass to `run_experts` now. None for any other module."""
-    if not runs_in_mxfp8(module):
+    """The arguments with which `run_experts` is this module's forward now, or None if it is not all of it."""
+    if not runs_in_mxfp8(module) or getattr(module, "has_post_expert_norm", False):
         return None
     from moe_mx.integrations import transformers
 

@@ -17,7 +17,8 @@ from moe_mx.integrations.transformers import describe_experts, experts_forward
 
 
 class ConvertedLlama4Experts(Llama4TextExperts):
-    has_gate, has_bias, is_transposed = True, False, True
+    has_gate, has_bias = True, False
+    moe_mx_transposed = True  # `is_transposed` would make PEFT shape its adapters unlike the unconverted model's
     _apply_gate = _default_apply_gate
     forward = experts_forward
 

@@ -15,6 +15,7 @@ from moe_mx.experts import ExpertWeights, run_experts, swiglu
 from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle
 
 NAME = "moe_mx"
+FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
 
 
 def is_silu(activation: object) -> bool:
@@ -25,7 +26,7 @@ def _activation(module: Any) -> Callable[[Tensor], Tensor]:
     """`swiglu` itself where the module computes just that, since `run_experts` fuses no other function."""
     if not module.has_gate:
         return module.act_fn
-    default_gate = getattr(module._apply_gate, "__func__", None) is _default_apply_gate
+    default_gate = type(module)._apply_gate is _default_apply_gate and "_apply_gate" not in module.__dict__
     return swiglu if default_gate and is_silu(module.act_fn) else module._apply_gate
 
 
@@ -33,7 +34,8 @@ def _projection(module: Any, name: str) -> ExpertWeights:
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return ExpertWeights(weight.mT if module.is_transposed else weight, bias)
+    transposed = getattr(module, "moe_mx_transposed", False) or module.is_transposed
+    return ExpertWeights(weight.mT if transposed else weight, bias)
 
 
 def expert_weights(module: Any) -> ExpertArguments:
@@ -41,12 +43,31 @@ def expert_weights(module: Any) -> ExpertArguments:
     return up, _projection(module, "down_proj"), getattr(module, "moe_mx_config", DEFAULT), _activation(module)
 
 
-def experts_forward(self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _unknown_feature(module: nn.Module) -> str | None:
+    """A later transformers may add a step to its experts. Leaving that out would give wrong results in silence."""
+    for name, value in vars(module).items():
+        if name.startswith("has_") and value is True and name not in FEATURES:
+            return f"{type(module).__name__} sets {name}, which this release of moe_mx does not implement"
+    return None
+
+
+def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The function that transformers calls in place of an experts module's own forward."""
+    if not torch.compiler.is_compiling() and (reason := _unknown_feature(self)):
+        raise NotImplementedError(f"{reason}: choose another experts_implementation")
     up, down, config, activation = expert_weights(self)
     # Some families keep their residual stream in float32 beside bfloat16 weights.
     hidden = hidden_states if torch.is_autocast_enabled(up.weight.device.type) else hidden_states.to(up.weight.dtype)
-    return run_experts(hidden, top_k_index, top_k_weights, up, down, config, activation).to(hidden_states.dtype)
+    if not getattr(self, "has_post_expert_norm", False):
+        return run_experts(hidden, top_k_index, top_k_weights, up, down, config, activation).to(hidden_states.dtype)
+
+    # The norm comes between an expert and its routing weight, so each slot is a token of its own with weight 1.
+    ids, experts = top_k_index.reshape(-1, 1), up.weight.shape[0]
+    slots = hidden[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
+    y = run_experts(slots, ids, torch.ones_like(ids, dtype=torch.float32), up, down, config, activation)
+    y = self._apply_post_expert_norm(y, ids.flatten().clamp(max=experts - 1))
+    weights = top_k_weights.masked_fill(top_k_index == experts, 0)
+    return (y.unflatten(0, top_k_index.shape) * weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 ExpertsInterface.register(NAME, experts_forward)
@@ -90,7 +111,7 @@ class InterfaceAdapter(Adapter):
         return {"config", "has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if reason := dtype_obstacle(module):
+        if reason := dtype_obstacle(module) or _unknown_feature(module):
             return reason
         if not _asks_the_interface(module):
             return "its forward has been replaced, and no longer asks transformers for an experts implementation"

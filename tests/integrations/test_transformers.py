@@ -1,0 +1,211 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import moe_mx
+import moe_mx.integrations.transformers
+from scripts import sweep_transformers as sweep
+from tests.helpers import assert_close, assert_same, devices, error, gpu
+from tests.integrations.models import EXPERTS, batch, gradients, logits, model_of, ops_run, quantized_layers
+
+FUSED = ["mixtral", "qwen3_moe", "deepseek_v3", "olmoe", "granitemoe", "llama4"]
+# Transposed, biased and interleaved; ungated; a clamped gate; GELU.
+UNFUSED = ["gpt_oss", "nemotron_h", "deepseek_v4", "gemma4"]
+POST_NORM = ["ergo", "muse_spark"]
+layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4"])
+
+
+def skip_if_missing(family):
+    if family in POST_NORM and family not in sweep.families():
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.float32), gpu("cuda", torch.bfloat16)])
+@pytest.mark.parametrize("family", FUSED + UNFUSED + POST_NORM)
+def test_gradients_are_close_to_eager_but_not_equal_and_the_loss_falls(family, device, dtype):
+    skip_if_missing(family)
+    ops = ops_run(lambda: sweep.check(family, device, dtype))
+    assert {"grouped_gemm", "grouped_wgrad"} <= ops
+    assert family in POST_NORM or ("swiglu_backward" in ops) == (family in FUSED)
+
+
+def test_the_sweep_fails_a_model_that_is_not_quantized(monkeypatch):
+    convert = moe_mx.convert
+    monkeypatch.setattr(moe_mx, "convert", lambda model: convert(copy.deepcopy(model)))
+    with pytest.raises(AssertionError, match=r"differs from eager's by 0\.00%"):
+        sweep.check("mixtral")
+
+
+def expert_pair(family):
+    """A family's experts module, converted and eager."""
+    eager = next(module for module in sweep.tiny_model(family).modules() if hasattr(module, "has_gate"))
+    converted = copy.deepcopy(eager)
+    moe_mx.convert(converted)
+    return converted, eager
+
+
+def run(experts, x, index, weights, dy):
+    """Returns y and the gradients of x, weights and the parameters."""
+    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+    y = experts(x, index, weights)
+    return y.detach(), *torch.autograd.grad(y, (x, weights, *experts.parameters()), dy)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "nemotron_h", *POST_NORM])
+def test_a_slot_of_another_rank_adds_nothing(family):
+    skip_if_missing(family)
+    converted, eager = expert_pair(family)
+    (x, dy), (weights, index) = torch.randn(2, 120, 64), torch.rand(120, 4).topk(2)
+    elsewhere = torch.rand(120, 2) < 0.5
+    results = run(converted, x, index.masked_fill(elsewhere, 4), weights, dy)
+    eager.register_forward_pre_hook(lambda _, args: (args[0], args[1], args[2].masked_fill(elsewhere, 0)))
+    expected = run(eager, x, index, weights, dy)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted, sweep.MOST_ERROR)
+    assert not results[2][elsewhere].any()
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_llama4_gives_its_input_and_router_their_gradients(top_k):
+    eager = model_of("llama4", num_experts_per_tok=top_k).model.layers[0].feed_forward
+    converted = copy.deepcopy(eager)
+    moe_mx.convert(converted)
+    x, dy = torch.randn(2, 60, 64, requires_grad=True), torch.randn(120, 64)
+    results = []
+    for block in (converted, eager):
+        y, router_logits = block(x)
+        results.append((y, router_logits, *torch.autograd.grad(y, (x, *block.parameters()), dy)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, sweep.MOST_ERROR)
+
+
+def test_the_implementation_can_be_chosen_by_name(tmp_path):
+    model = model_of()
+    model.save_pretrained(tmp_path)
+    named = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="moe_mx")
+    moe_mx.convert(model)
+    assert quantized_layers(named) == [True, True]
+    assert torch.equal(logits(named), logits(model))
+    moe_mx.convert(named, filter=lambda name, _: name == EXPERTS[1])
+    assert quantized_layers(named) == [False, True]
+    moe_mx.unconvert(named)
+    named.set_experts_implementation("eager")
+    assert quantized_layers(named) == [False, False]
+
+
+def test_a_feature_that_is_not_implemented_is_never_left_out():
+    model = model_of()
+    model.set_experts_implementation("moe_mx")
+    model.get_submodule(EXPERTS[0]).has_second_gate = True
+    with pytest.raises(NotImplementedError, match="sets has_second_gate"):
+        logits(model)
+
+
+@devices
+@layouts
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(family, device, reentrant):
+    model = model_of(family).to(device)
+    moe_mx.convert(model)
+    expected = gradients(model)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for name, gradient in gradients(model).items():
+        assert_close(gradient, expected[name], 1e-5, name)
+
+
+@devices
+@layouts
+def test_generate_runs_in_mxfp8_and_agrees_with_a_full_forward(family, device):
+    model = model_of(family).to(device).eval()
+    model.set_experts_implementation("grouped_mm" if family != "llama4" else "eager")
+    moe_mx.convert(model)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(batch(device), do_sample=False, **options)
+    with torch.no_grad():
+        expected = model(output.sequences[:, :-1]).logits[:, -3:]
+        moe_mx.unconvert(model)
+        unquantized = model(output.sequences[:, :-1]).logits[:, -3:]
+    for step, actual in enumerate(output.logits):
+        assert error(actual, expected[:, step]) < error(actual, unquantized[:, step]) / 3
+
+
+@layouts
+def test_save_pretrained_writes_the_same_files_as_before(family, tmp_path):
+    model = model_of(family)
+    model.save_pretrained(tmp_path / "before")
+    moe_mx.convert(model, linears="*.q_proj")
+    model.save_pretrained(tmp_path / "after")
+    before, after = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("before", "after"))
+    assert "model.safetensors" in after and after == before
+
+
+@devices
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_mixed_dtypes(family, device):
+    converted, eager = (module.to(device) for module in expert_pair(family))
+    (x, dy), (weights, index) = torch.randn(2, 120, 64, device=device), torch.rand(120, 4, device=device).topk(2)
+    expected = run(eager, x, index, weights, dy)
+    with torch.autocast(device, torch.bfloat16):
+        under_autocast = run(converted, x, index, weights, dy)
+    assert all(result.dtype == torch.float32 for result in under_autocast)
+    for results in (under_autocast, run(converted.bfloat16(), x, index, weights, dy)):
+        assert results[0].dtype == torch.float32
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_close(actual, wanted, sweep.MOST_ERROR)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_converted_experts_compile_as_one_graph(family):
+    converted, _ = expert_pair(family)
+    (x, dy), (weights, index) = torch.randn(2, 40, 64), torch.rand(40, 4).topk(2)
+    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    assert_same(run(compiled, x, index, weights, dy), run(converted, x, index, weights, dy))
+
+
+@devices
+def test_trainer_trains_checkpoints_and_resumes(device, tmp_path):
+    pytest.importorskip("accelerate")
+    data = [{"input_ids": row, "labels": row} for row in batch()]
+    options = {"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 3e-3, "report_to": "none"}
+    options |= {"bf16": True, "gradient_checkpointing": True, "use_cpu": device == "cpu", "disable_tqdm": True}
+
+    def train(**resume):
+        torch.manual_seed(0)
+        model = model_of("gpt_oss")  # Trainer cannot resume a family whose keys save_pretrained renames, as Mixtral's
+        moe_mx.convert(model)
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=data)
+        assert "grouped_wgrad" in ops_run(lambda: trainer.train(**resume))
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    losses = train()
+    assert losses[-1] < losses[0] - 0.3
+    assert train(resume_from_checkpoint=str(tmp_path / "checkpoint-3")) == pytest.approx(losses, rel=1e-3)
+
+
+@devices
+@layouts
+@pytest.mark.parametrize("convert_first", [True, False])
+def test_lora_on_expert_weights(family, device, convert_first):
+    peft = pytest.importorskip("peft")
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    # One layer, so that both models route alike.
+    base = sweep.tiny_model(family, num_hidden_layers=1).to(device)
+    eager = peft.get_peft_model(copy.deepcopy(base), copy.deepcopy(lora))
+    if convert_first:
+        moe_mx.convert(base)
+    model = peft.get_peft_model(base, lora)
+    if not convert_first:
+        moe_mx.convert(model)
+    model.load_state_dict(eager.state_dict())
+
+    actual, expected = gradients(model), gradients(eager)
+    assert len(actual) == 4
+    for name, gradient in actual.items():
+        assert sweep.LEAST_ERROR < error(gradient, expected[name]) < sweep.MOST_ERROR, name
+    adapted = logits(model)
+    merged = model.merge_and_unload()
+    assert quantized_layers(merged) == [True]
+    assert_close(logits(merged), adapted, 1e-2)
