@@ -1,0 +1,70 @@
+"""The expert GEMMs of torchtitan 0.3 and 0.4, as the override `moe_mx.integrations.torchtitan.experts`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import spmd_types
+from torch import Tensor
+from torchtitan.config.override import derive, override
+from torchtitan.models.common import linear, moe
+
+import moe_mx
+from moe_mx.grouped import GroupedMM
+
+# Tells torchtitan's checker of shardings that the product involves no other rank.
+spmd_types.register_local_autograd_function(GroupedMM)
+
+
+class _QuantizedExperts:
+    """Replaces the product of 0.3's `GroupedExperts`."""
+
+    moe_mx_config: moe_mx.Config
+
+    def _grouped_mm(self, *, A: Tensor, B_t: Tensor, offs: Tensor) -> Tensor:
+        return moe_mx.grouped_mm(A, B_t, offs=offs, config=self.moe_mx_config)
+
+
+class _QuantizedLinear:
+    """Replaces the product of 0.4's `GroupedLinear`."""
+
+    moe_mx_config: moe_mx.Config
+
+    def _grouped_mm(self, *, input_RI: Tensor, weight_EOI: Tensor, offsets_E: Tensor) -> Tensor:
+        return moe_mx.grouped_mm(input_RI, weight_EOI.bfloat16().mT, offs=offsets_E, config=self.moe_mx_config)
+
+
+STOCK, _MIXIN = (
+    (linear.GroupedLinear, _QuantizedLinear)
+    if hasattr(linear, "GroupedLinear")
+    else (moe.GroupedExperts, _QuantizedExperts)
+)
+
+
+@functools.cache
+def _quantized_class(parent: Any) -> Any:
+    """A subclass of `parent`, which may be a model's own subclass of the stock module, as gpt-oss's with biases is."""
+    if parent._grouped_mm is not STOCK._grouped_mm:
+        raise ValueError(
+            f"{parent.__name__} has a grouped GEMM of its own, which moe_mx would replace: "
+            "remove the converter or override that put it in the recipe"
+        )
+
+    class Quantized(_MIXIN, parent):  # type: ignore[misc, valid-type]
+        @dataclass(kw_only=True, slots=True)
+        class Config(parent.Config):  # type: ignore[misc]
+            moe_mx_config: moe_mx.Config
+
+        def __init__(self, config: Config) -> None:
+            super().__init__(config)
+            self.moe_mx_config = config.moe_mx_config
+
+    Quantized.__name__ = Quantized.__qualname__ = f"MoeMx{parent.__name__}"
+    Quantized.Config.__qualname__ = f"{Quantized.__name__}.Config"
+    return Quantized
+
+
+@override(target=STOCK.Config, description="Expert GEMMs in MXFP8, by moe_mx")
+def experts(cfg: Any, **options: Any) -> Any:
+    """`options` are the fields of `moe_mx.Config`, which the command line takes as JSON after the override's name."""
+    return derive(cfg, _quantized_class(cfg._owner).Config, moe_mx_config=moe_mx.Config(**options))
