@@ -97,7 +97,8 @@ def build(args: argparse.Namespace, settings: Settings, tokenizer: Tokenizer, ra
     if args.only:
         _freeze_all_but(model, args.only)
     if settings.training.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Later releases of transformers rename it.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     if ranks.control is None:
         masters = MasterWeights(model.to(ranks.device))
     else:
