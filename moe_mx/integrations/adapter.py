@@ -37,9 +37,18 @@ class Adapter(ABC):
     def revert(self, module: nn.Module) -> bool:
         """Undoes `apply`. Returns whether there was anything to undo."""
 
+    def revert_obstacle(self, module: nn.Module) -> str | None:
+        """Why a converted module can no longer be reverted, or None if it can or is not converted."""
+        return None
+
     def exclude(self, module: nn.Module) -> None:
         """Makes sure that the module runs unquantized."""
         self.revert(module)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether an experts module stores its weights as [E, in, out]."""
+    return getattr(module, "moe_mx_transposed", False) or getattr(module, "is_transposed", False)
 
 
 def dtype_obstacle(module: nn.Module) -> str | None:
@@ -58,13 +67,10 @@ def _captured_forwards(module: nn.Module) -> list[str]:
 def class_obstacle(module: nn.Module, *classes: type[nn.Module]) -> str | None:
     """Why `set_class` would drop behaviour or have no effect on a module that should be of one of these classes."""
     if type(module) not in classes:
-        return (
-            f"{type(module).__name__} is a subclass of {classes[0].__name__}, whose changes would be lost "
-            "(if fully_shard made it, convert first)"
-        )
+        return f"{type(module).__name__} is a subclass of {classes[0].__name__}, whose changes would be lost"
     if "forward" in vars(module) and not _captured_forwards(module):
-        return "another library has replaced its forward (convert first)"
-    return dtype_obstacle(module)
+        return "another library has replaced its forward"
+    return None
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:

@@ -113,6 +113,8 @@ def convert(
             reason = _left_alone(module)
             if reason and not any(not outer or name.startswith(f"{outer}.") for outer in (*plan, *skipped)):
                 skipped[name] = reason
+        elif reason := adapter.revert_obstacle(module):
+            skipped[name] = f"it stays as an earlier convert left it: {reason}"
         elif reason := adapter.obstacle(module):
             skipped[name] = reason
         else:
@@ -142,6 +144,12 @@ def unconvert(model: nn.Module) -> list[str]:
     _check_model(model)
     adapters = [*_expert_adapters(), LINEAR]
     found = [(name, module, a) for name, module in model.named_modules() for a in adapters if a.matches(module)]
+    for name, module, adapter in found:
+        if reason := adapter.revert_obstacle(module):
+            raise ValueError(
+                f"unconvert cannot restore {name or 'the model'}, so it changed nothing: {reason}. "
+                "Load its state_dict into a new model instead."
+            )
     return [name for name, module, adapter in found if adapter.revert(module)]
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from moe_mx.config import Config
 from moe_mx.dense import Linear
-from moe_mx.integrations.adapter import Adapter, class_obstacle, set_class
+from moe_mx.integrations.adapter import Adapter, class_obstacle, dtype_obstacle, set_class
 
 
 class ConvertedLinear(Linear):
@@ -18,7 +18,10 @@ class LinearAdapter(Adapter):
     def obstacle(self, module: nn.Module) -> str | None:
         if type(module) is Linear:
             return "it is a moe_mx.Linear already"
-        return class_obstacle(module, nn.Linear, ConvertedLinear)
+        return class_obstacle(module, nn.Linear, ConvertedLinear) or dtype_obstacle(module)
+
+    def revert_obstacle(self, module: nn.Module) -> str | None:
+        return class_obstacle(module, ConvertedLinear) if isinstance(module, ConvertedLinear) else None
 
     def describe(self, module: nn.Module) -> str:
         return "dense linear"

@@ -12,7 +12,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from moe_mx.config import Config
-from moe_mx.integrations.adapter import Adapter, class_obstacle, set_class
+from moe_mx.integrations.adapter import Adapter, class_obstacle, dtype_obstacle, set_class
 from moe_mx.integrations.transformers import describe_experts, experts_forward
 
 
@@ -43,17 +43,23 @@ def _experts(block: Any) -> Any:
     return next((module for module in block.experts.modules() if isinstance(module, Llama4TextExperts)), block.experts)
 
 
+def _class_obstacle(block: nn.Module) -> str | None:
+    experts = _experts(block)
+    if not isinstance(experts, Llama4TextExperts):
+        return f"its experts have been replaced by {type(experts).__name__}"
+    of_experts = class_obstacle(experts, Llama4TextExperts, ConvertedLlama4Experts)
+    return of_experts or class_obstacle(block, Llama4TextMoe, ConvertedLlama4Moe)
+
+
 class Llama4Adapter(Adapter):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, Llama4TextMoe)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        experts = _experts(module)
-        if not isinstance(experts, Llama4TextExperts):
-            return f"its experts have been replaced by {type(experts).__name__}"
-        return class_obstacle(experts, Llama4TextExperts, ConvertedLlama4Experts) or class_obstacle(
-            module, Llama4TextMoe, ConvertedLlama4Moe
-        )
+        return _class_obstacle(module) or dtype_obstacle(_experts(module))
+
+    def revert_obstacle(self, module: nn.Module) -> str | None:
+        return _class_obstacle(module) if isinstance(module, ConvertedLlama4Moe) else None
 
     def describe(self, module: nn.Module) -> str:
         return describe_experts(_experts(module))

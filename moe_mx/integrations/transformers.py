@@ -12,7 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from moe_mx.config import DEFAULT, Config
 from moe_mx.experts import ExpertWeights, run_experts, swiglu
-from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle
+from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle, is_transposed
 
 NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
@@ -34,8 +34,7 @@ def _projection(module: Any, name: str) -> ExpertWeights:
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    transposed = getattr(module, "moe_mx_transposed", False) or module.is_transposed
-    return ExpertWeights(weight.mT if transposed else weight, bias)
+    return ExpertWeights(weight.mT if is_transposed(module) else weight, bias)
 
 
 def expert_weights(module: Any) -> ExpertArguments:

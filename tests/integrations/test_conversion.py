@@ -216,4 +216,18 @@ def test_a_wrapped_forward_stays_in_the_path_or_is_reported():
         module.forward = lambda *args, inner=module.forward: calls.append(1) or inner(*args)
     report = moe_mx.convert(model, linears="lm_head")
     assert quantized_layers(model) == [True, True] and len(calls) == 2
-    assert report.skipped == {"lm_head": "another library has replaced its forward (convert first)"}
+    assert report.skipped == {"lm_head": "another library has replaced its forward"}
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.feed_forward.experts", "lm_head"])
+def test_unconvert_refuses_to_strip_a_class_that_was_added_later(name):
+    """`fully_shard` gives each module that it is called on a new subclass."""
+    model = model_of("llama4")
+    moe_mx.convert(model, linears="lm_head")
+    module, expected = model.get_submodule(name), logits(model)
+    module.__class__ = type("Sharded", (type(module),), {})
+    with pytest.raises(ValueError, match="changed nothing: Sharded is a subclass"):
+        moe_mx.unconvert(model)
+    assert torch.equal(logits(model), expected)
+    (reason,) = moe_mx.convert(model, linears="lm_head").skipped.values()
+    assert reason.startswith("it stays as an earlier convert left it")
