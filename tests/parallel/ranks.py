@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from moe_mx.parallel.planners import held
 from tests.helpers import assert_close
 
-TIMEOUT = 300
+TIMEOUT = 120
 
 # Forking from a process that has done the imports starts a rank in milliseconds.
 context = multiprocessing.get_context("forkserver")

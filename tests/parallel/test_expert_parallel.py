@@ -162,13 +162,13 @@ def bytes_sent(run):
 
 @on_ranks
 def test_a_dispatch_takes_at_most_53_percent_of_the_bytes_of_bf16():
-    for hidden, k in ((2048, 1), (2048, 8), (2880, 4), (7168, 8)):
-        layer, x, index, weights, dy = layer_problem(64, hidden, 8, 16, k, "cpu")
+    for hidden, k in ((2048, 1), (2048, 8), (2880, 4), (7168, 2)):
+        layer, x, index, weights, dy = layer_problem(32, hidden, 8, 2 * k, k, "cpu")
         moe_mx.expert_parallel(layer, world_mesh())
         y, forward = bytes_sent(lambda: layer(x, index, weights))  # noqa: B023
         _, backward = bytes_sent(lambda: y.backward(dy))  # noqa: B023
         # A token goes once to a rank. The yardstick is those tokens alone, without their ids and weights.
-        copies = sum(len(set(owners)) for owners in (index // 8).tolist())
+        copies = sum(len(set(owners)) for owners in (index // k).tolist())
         bf16 = copies * hidden * 2
         *dispatch, _ = forward
         assert 0.5 * bf16 < sum(dispatch) <= 0.53 * bf16

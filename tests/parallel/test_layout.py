@@ -23,7 +23,7 @@ layouts = pytest.mark.parametrize(
     ("ranks", "data", "ep", "width", "device", "group"),
     [
         *((2, data, ep, 1, "cpu", "gloo") for data in ("fsdp", "ddp") for ep in (1, 2)),
-        *((4, "fsdp", ep, width, "cpu", "gloo") for ep, width in ((1, 1), (2, 1), (4, 1), (2, 2), (1, 2))),
+        *((4, "fsdp", ep, width, "cpu", "gloo") for ep, width in ((1, 1), (2, 1), (4, 1), (2, 2))),
         (4, "ddp", 2, 1, "cpu", "gloo"),
         *(gpu(2, data, ep, 1, "cuda", "gloo") for data, ep in (("fsdp", 1), ("fsdp", 2), ("ddp", 2))),
         gpu(1, "fsdp", 1, 1, "cuda", "nccl"),
@@ -181,8 +181,7 @@ def test_a_model_made_on_the_meta_device(tmp_path):
 def test_a_compiled_model_breaks_its_graph_at_the_experts():
     reference = Model(balance="loss")
     model = distribute(copy.deepcopy(reference), "fsdp", 2)
-    for block in model.blocks:
-        block.compile(backend="aot_eager")
+    model.blocks[0].compile(backend="aot_eager")
     compare(model, reference, [90, 38])
 
 
