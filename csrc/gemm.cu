@@ -26,6 +26,7 @@ struct Ring {
   static_assert(BARRIERS + STAGES * 16 <= SHARED_BYTES);
 
   u32 base, stage = 0, parity = 0;
+  bool both = true;
 
   DEVICE u32 a() const { return base + stage * CODE_BYTES; }
   DEVICE u32 b() const { return a() + TILE_BYTES; }
@@ -88,7 +89,8 @@ DEVICE void load_tile(Ring<HALVES>& ring, const Operands& in, const Tile& tile) 
 // Scale 255 comes out as Inf here. The codes under it are NaN, and so is their product.
 DEVICE float finite_scale(u32 byte) { return fmaxf(__uint_as_float(byte << 23), 0x1p-127f); }
 
-DEVICE void pin(float (&d)[64]) {
+template <int COUNT>
+DEVICE void pin(float (&d)[COUNT]) {
   UNROLL for (float& x : d) pin(x);
 }
 
@@ -111,9 +113,34 @@ DEVICE void multiply_e4m3(const Ring<HALVES>& ring, int warp, float (&sum)[HALVE
   u32 tile_bytes[USED];
   UNROLL for (int half = 0; half < USED; ++half) tile_bytes[half] = load_shared_byte(ring.b_scale(half));
 
+#ifdef QUARTERS
+  float d[2][32];
+  const auto issue = [&](int q) {
+    pin(d[q % 2]);
+    mma_begin();
+    UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d[q % 2], a[k], in_sixteens(ring.b()) + q * TILE_BYTES / 32 + 2 * k, k > 0);
+    mma_commit();
+  };
+  issue(0);
+  UNROLL for (int q = 0; q < 2 * USED; ++q) {
+    if (q + 1 < 2 * USED) issue(q + 1);
+    const float tile_scale = finite_scale(tile_bytes[q / 2]);
+    const float scales[2] = {finite_scale(row_bytes[0]) * tile_scale, finite_scale(row_bytes[1]) * tile_scale};
+    if (q + 1 < 2 * USED) mma_wait<1>();
+    else {
+      if (QUARTERS == 2) asm volatile("pmevent 1;" ::: "memory");
+      mma_wait<0>(), ring.release();
+    }
+    pin(d[q % 2]);
+    UNROLL for (int i = 0; i < 32; ++i) sum[q / 2][q % 2 * 32 + i] = fmaf(d[q % 2][i], scales[i / 2 % 2], sum[q / 2][q % 2 * 32 + i]);
+  }
+#else
   UNROLL for (int half = 0; half < USED; ++half) {
     float d[64];
     pin(d);
+#ifdef PING
+    if (ring.both) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
+#endif
     mma_begin();
     UNROLL for (int k = 0; k < 4; ++k)
 #if RS
@@ -122,13 +149,21 @@ DEVICE void multiply_e4m3(const Ring<HALVES>& ring, int warp, float (&sum)[HALVE
       mma_e4m3(d, in_sixteens(ring.a()) + warp / 4 * 512 + 2 * k, in_sixteens(ring.b()) + half * TILE_BYTES / 16 + 2 * k, k > 0);
 #endif
     mma_commit();
+#ifdef PING
+    if (ring.both) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
+#endif
     const float tile_scale = finite_scale(tile_bytes[half]);
     const float scales[2] = {finite_scale(row_bytes[0]) * tile_scale, finite_scale(row_bytes[1]) * tile_scale};
     mma_wait();
     pin(d);
     if (half == USED - 1) ring.release();
+#ifdef NOFMA
+    UNROLL for (int i = 0; i < 4; ++i) sum[half][i] = fmaf(d[i], scales[i / 2 % 2], sum[half][i]);
+#else
     UNROLL for (int i = 0; i < 64; ++i) sum[half][i] = fmaf(d[i], scales[i / 2 % 2], sum[half][i]);
+#endif
   }
+#endif
 }
 
 template <int USED, int HALVES>
@@ -206,10 +241,20 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
     }
   } else {
     grow_registers<232>();
+#ifdef CYCLES
+    if (threadIdx.x == 0 && blockIdx.x == 0) ((u32*)fill)[1] = clock();
+#endif
+#ifdef PING
+    if (warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
+#endif
+#ifdef STAGGER
+    if (warp >= 4) { ring.wait_until_full(); __nanosleep(STAGGER); }
+#endif
     const Result<Out> result{out_map, out, batch_stride, row_stride, column_stride, n};
     schedule.for_each_tile([&](const Tile& tile) {
       const int steps = tile.batches * depth_steps, rows = tile.rows;
       if (warp / 4 * 64 >= rows) return pass(ring, steps);
+      ring.both = rows > 64;
       float sum[HALVES][64] = {};
       if (!WGRAD && bias) load_bias(sum, bias + i64(tile.group) * n + tile.column, n - tile.column);
       if (steps > 0) {
@@ -220,9 +265,15 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
       }
 
       if (16 * warp >= rows) return;
+#ifdef NOSTORE
+      if (band < 1000) return;
+#endif
       const Place place{WGRAD ? tile.group : 0, tile.row + 16 * warp, rows - 16 * warp, tile.column};
       store_sums<STORE, ACCUMULATE, !WGRAD, Ring<HALVES>::BUFFERS>(sum, result, place, ring.staging(warp));
     });
     wait_for_stores<0>();
+#ifdef CYCLES
+    if (threadIdx.x == 0 && blockIdx.x == 0) ((u32*)fill)[2] = clock();
+#endif
   }
 }

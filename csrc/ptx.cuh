@@ -71,12 +71,17 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 // Zeros if not `wanted`, without a branch.
 DEVICE uint4 load_streaming(const void* address, bool wanted) {
   uint4 v{};
+#ifndef LD
+#define LD ".L1::no_allocate"
+#endif
   asm("{.reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
-      " @wanted ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      " @wanted ld.global.nc" LD ".v4.u32 {%0, %1, %2, %3}, [%4];}"
       : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
       : "l"(address), "r"(int(wanted)));
   return v;
 }
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE u32 dynamic_shared_memory() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -223,7 +228,11 @@ DEVICE void wait_for_stores() {
 
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+template <int PENDING = 0>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Rows of 128 bytes under the 128-byte swizzle, from `address16`, the address in units of 16 bytes.
 DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) << 32 | u64(1) << 62; }
@@ -240,6 +249,13 @@ DEVICE void mma_e4m3(float (&d)[64], const u32 (&a)[4], u32 b16, bool add) {
   asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0;"
                " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " MMA_D ", {%64, %65, %66, %67}, %68, add, 1, 1;}"
                : MMA_64
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
+DEVICE void mma_e4m3(float (&d)[32], const u32 (&a)[4], u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;"
+               " wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32, %33, %34, %35}, %36, add, 1, 1;}"
+               : MMA_16(0), MMA_16(16)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
 }
 

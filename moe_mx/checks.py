@@ -51,6 +51,12 @@ def check_tensor(
         raise ValueError(f"{name} has shape {list(value.shape)}, but must be [{wanted}]")
 
 
+def check_main_grad(main_grad: Tensor, shape: dict[str, int | None], device: torch.device) -> None:
+    check_tensor("main_grad", main_grad, shape, (torch.float32,), device)
+    if any(stride == 0 and size > 1 for stride, size in zip(main_grad.stride(), main_grad.shape, strict=True)):
+        raise ValueError("main_grad is an expanded tensor, but each of its elements must have its own memory")
+
+
 def compute_dtype(x: Tensor, x_name: str, others: dict[str, Tensor | None]) -> torch.dtype:
     """The autocast dtype if autocast is on. Otherwise x's, which the others must share."""
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):

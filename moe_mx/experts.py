@@ -67,7 +67,7 @@ def run_experts(
     for projection in (up, down):
         if projection.main_grad is not None:
             shape = dict(zip(("experts", "out", "in"), projection.weight.shape, strict=True))
-            checks.check_tensor("main_grad", projection.main_grad, shape, (torch.float32,), hidden.device)
+            checks.check_main_grad(projection.main_grad, shape, hidden.device)
 
     routing = route(top_k_index, experts, config.backend)
     weights = top_k_weights.flatten().float()

@@ -206,7 +206,7 @@ def grouped_mm(
     if bias is not None:
         checks.check_tensor("bias", bias, {"E": experts, "N": n}, device=mat_a.device)
     if main_grad is not None:
-        checks.check_tensor("main_grad", main_grad, {"E": experts, "K": k, "N": n}, (torch.float32,), mat_a.device)
+        checks.check_main_grad(main_grad, {"E": experts, "K": k, "N": n}, mat_a.device)
     a_is_mx, b_is_mx = (isinstance(x, MXTensor) for x in given)
     if b_is_mx and main_grad is not None:
         raise ValueError("main_grad is given, but mat_b is an MXTensor, which gets no gradient")

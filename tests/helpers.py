@@ -11,6 +11,9 @@ import moe_mx
 from tests import oracle
 
 TOLERANCE = 5e-3
+# A last-bit difference in an intermediate can move its e4m3 code a whole step, so two products in a row agree
+# less closely than one. Quantization itself moves these results by 0.05 or more.
+LAYER_TOLERANCE = 1.5e-2
 
 
 def gpu(*values):
@@ -18,7 +21,10 @@ def gpu(*values):
 
 
 devices = pytest.mark.parametrize("device", ["cpu", gpu("cuda")])
-backends = pytest.mark.parametrize(("device", "backend"), [("cpu", "torch"), gpu("cuda", "torch"), gpu("cuda", "cuda")])
+backends = pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "torch"), gpu("cuda", "torch"), gpu("cuda", "triton"), gpu("cuda", "cuda")]
+)
+gpu_backends = pytest.mark.parametrize("backend", [gpu("torch"), gpu("triton"), gpu("cuda")])
 scale_modes = pytest.mark.parametrize("scales", ["strict", "shared"])
 
 
@@ -78,6 +84,13 @@ def assert_matches_oracle(results, x, w, dy, offs, config):
             assert_close(actual[part], wanted[part], what=f"{name} of expert {e}")
 
 
+def dirty(device, *like):
+    """Leaves freed memory full of 0xFF, which is NaN in every float and scale format, for later tensors to reuse."""
+    sizes = [t.nbytes for t in like] + [2**power for power in range(9, 24)]
+    held = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes * 4]
+    del held
+
+
 def layer_problem(tokens, hidden, intermediate, experts, k, device, config=None, dtype=torch.bfloat16):
     """An `Experts`, and random x, index, weights and dy for it."""
     layer = moe_mx.Experts(experts, hidden, intermediate, config=config, device=device, dtype=dtype)
@@ -91,3 +104,32 @@ def run_layer(layer, x, index, weights, dy):
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
     y = layer(x, index, weights)
     return y.detach(), *torch.autograd.grad(y, (x, weights, layer.gate_up_proj, layer.down_proj), dy)
+
+
+def _spaced(x, step, offset):
+    return x.new_empty((*x.shape[:-1], x.shape[-1] * step + offset))[..., offset::step].copy_(x)
+
+
+# Each returns the same values in another place in memory.
+LAYOUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
+    "reversed dimensions": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "every other": lambda x: _spaced(x, 2, 0),
+    "padded rows": lambda x: _spaced(x, 1, 16),
+    "odd offset": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x),
+}
+
+
+def moe_problem(tokens, device, config=None, dtype=torch.bfloat16, **options):
+    """A small `MoE`, and random x and dy for it."""
+    layer = moe_mx.MoE(64, 48, 4, 2, config=config, device=device, dtype=dtype, **options)
+    return layer, *torch.randn(2, tokens, 64, device=device, dtype=dtype)
+
+
+def run_moe(layer, x, dy, forward=None):
+    """Returns y and the gradients of x and of every parameter."""
+    x = x.detach().requires_grad_()
+    layer.zero_grad()
+    y = (forward or layer)(x)
+    y.backward(dy)
+    return y.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())

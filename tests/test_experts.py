@@ -6,11 +6,17 @@ from moe_mx import Config
 from moe_mx.baseline import Bf16Experts
 from moe_mx.experts import ExpertWeights, run_experts
 from tests import oracle
-from tests.helpers import assert_close, assert_same, backends, devices, error, layer_problem, run_layer, scale_modes
-
-# A last-bit difference in an intermediate can move its e4m3 code a whole step, so two products in a row agree
-# less closely than one. Quantization itself moves these results by 0.05 or more.
-LAYER_TOLERANCE = 1.5e-2
+from tests.helpers import (
+    LAYER_TOLERANCE,
+    assert_close,
+    assert_same,
+    backends,
+    devices,
+    error,
+    layer_problem,
+    run_layer,
+    scale_modes,
+)
 
 
 @backends

@@ -1,0 +1,95 @@
+"""A hostile machine: a kernel cache that is shared, damaged or unwritable, and no NVRTC."""
+
+import errno
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from moe_mx import KernelUnavailable
+from moe_mx.kernels import registry
+from moe_mx.kernels.cuda import cache, compiler
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_MX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(registry, "_warned", set())
+
+
+def never():
+    raise AssertionError("built again")
+
+
+def test_eight_writers_at_once_leave_one_whole_entry():
+    contents = bytes(range(256)) * 4096
+    with warnings.catch_warnings(action="error"), ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: cache.fetch("kernel", lambda: contents), range(32))) == {contents}
+    assert len(list(cache.folder().iterdir())) == 1 and cache.fetch("kernel", never) == contents
+
+
+def test_a_changed_source_is_compiled_again(monkeypatch):
+    compiler.build("blocked.cu", "to_blocked")
+    changed = compiler.sources() | {"types.cuh": b"#error changed"}
+    monkeypatch.setattr(compiler, "sources", lambda: changed)
+    with pytest.raises(KernelUnavailable, match="#error directive: changed"):
+        compiler.build("blocked.cu", "to_blocked")
+
+
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"?"])
+def test_damaged_entries_are_built_again_with_one_warning(damage):
+    for name in "ab":
+        cache.fetch(name, lambda: b"good")
+    for path in cache.folder().iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="damaged") as caught:
+        assert [cache.fetch(name, lambda: b"again") for name in "ab"] == [b"again"] * 2
+    assert len(caught) == 1 and cache.fetch("a", never) == b"again"
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_an_unwritable_cache_costs_one_warning(code, monkeypatch):
+    def fail(path, contents):
+        path.touch()
+        raise OSError(code, errno.errorcode[code])
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    with pytest.warns(RuntimeWarning, match=f"{errno.errorcode[code]}.*MOE_MX_CACHE") as caught:
+        assert [cache.fetch(name, lambda: b"good") for name in "ab"] == [b"good"] * 2
+    assert len(caught) == 1 and not list(cache.folder().iterdir())
+
+
+def test_a_file_in_the_caches_place(tmp_path):
+    (tmp_path / "cache").write_text("mine")
+    with pytest.warns(RuntimeWarning, match="cannot write"):
+        assert cache.fetch("a", lambda: b"good") == b"good"
+    assert (tmp_path / "cache").read_text() == "mine"
+
+
+WITHOUT_NVRTC = """
+import sys, warnings, pytest, torch, moe_mx
+import cuda.bindings
+from tests.helpers import assert_matches_oracle, problem, run
+vars(cuda.bindings).pop("nvrtc", None)
+sys.modules["cuda.bindings.nvrtc"] = None
+inputs, config = problem([100, 156], 256, 256, "cuda"), moe_mx.Config("shared")
+with pytest.warns(RuntimeWarning, match="NVRTC did not load") as caught:
+    assert_matches_oracle(run(*inputs, config), *inputs, config)
+assert sum("moe_mx:" in str(warning.message) for warning in caught) == 1
+assert {choice.kernel.backend for choice in moe_mx.kernels_used()} == {"triton"}
+with pytest.raises(moe_mx.KernelUnavailable, match="NVRTC did not load"):
+    run(*inputs, moe_mx.Config(backend="cuda"))
+"""
+
+
+@pytest.mark.gpu
+def test_without_nvrtc_triton_takes_over_with_one_warning():
+    subprocess.run([sys.executable, "-c", WITHOUT_NVRTC], check=True, cwd=Path(__file__).parents[3], timeout=200)
+
+
+def test_importing_needs_no_gpu_library():
+    code = "import sys; sys.modules.update(triton=None, cuda=None); import moe_mx; assert moe_mx.list_kernels()"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[3], timeout=200)

@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import moe_mx
+from tests.helpers import assert_close, assert_same, devices, layer_problem, moe_problem, run_layer, run_moe
+
+
+def plain_moe(layer, x, score, normalize):
+    """Every expert on every token, unquantized."""
+    logits = x @ layer.router.weight.T
+    scores = logits.softmax(-1) if score == "softmax" else logits.sigmoid()
+    gates = scores * (scores >= scores.topk(2).values[:, -1:])
+    gates = gates / gates.sum(-1, keepdim=True) if normalize else gates
+
+    def each(experts):
+        gate, up = (x @ experts.gate_up_proj.mT).chunk(2, -1)
+        return (F.silu(gate) * up) @ experts.down_proj.mT
+
+    return (each(layer.experts) * gates.T[..., None]).sum(0) + each(layer.shared_expert)[0]
+
+
+@devices
+@pytest.mark.parametrize(("score", "normalize"), [("softmax", True), ("softmax", False), ("sigmoid", True)])
+def test_follows_a_plain_moe(device, score, normalize):
+    options = {"score": score, "normalize": normalize, "shared_intermediate_size": 32}
+    layer, x, dy = moe_problem(200, device, dtype=torch.float32, **options)
+    expected = run_moe(layer, x, dy, lambda x: plain_moe(layer, x, score, normalize))
+    for actual, wanted in zip(run_moe(layer, x, dy), expected, strict=True):
+        assert_close(actual, wanted, 0.1)
+
+
+@pytest.mark.parametrize("shape", [(64,), (2, 3, 5, 64), (0, 7, 64)])
+def test_keeps_the_inputs_shape(shape):
+    layer, *_ = moe_problem(1, "cpu", balance="loss")
+    x = torch.randn(shape).bfloat16()
+    y, *gradients = run_moe(layer, x, x)
+    assert y.shape == shape and torch.equal(y.view(-1, 64), layer(x.view(-1, 64)))
+    assert all(t.isfinite().all() for t in gradients)
+
+
+def test_one_choice_still_trains_the_router():
+    layer = moe_mx.MoE(32, 16, 4, 1)
+    layer(torch.randn(50, 32)).square().sum().backward()
+    assert layer.router.weight.grad.abs().min() > 0
+
+
+def test_the_auxiliary_loss_adds_its_gradient():
+    layer, x, dy = moe_problem(200, "cpu", dtype=torch.float32, balance="loss", balance_rate=0.5)
+    actual = run_moe(layer, x, torch.zeros_like(dy))[-1]
+    scores = (x @ layer.router.weight.T).softmax(-1)
+    share = scores.topk(2).indices.flatten().bincount(minlength=4) / 400
+    assert_close(actual, torch.autograd.grad(0.5 * 4 * share @ scores.mean(0), layer.router.weight)[0], 1e-4)
+
+
+def test_the_bias_evens_the_load_and_stays_float32():
+    layer, x, dy = moe_problem(200, "cpu", dtype=torch.float32, balance="bias", balance_rate=0.02)
+    layer.bfloat16().router.weight.data[0] += 0.05
+    loads = []
+    for _ in range(25):
+        run_moe(layer, x.bfloat16() + 0.5, dy.bfloat16())
+        loads.append(layer.update_balance())
+    assert layer.router.bias.dtype == torch.float32 and "router.bias" in layer.state_dict()
+    assert loads[0].max() > 170 and loads[-1].max() < 130
+
+
+def test_evaluation_counts_no_load():
+    layer, x, dy = moe_problem(50, "cpu", balance="bias")
+    run_moe(layer.eval(), x, dy)
+    assert not layer.update_balance().any() and not layer.router.bias.any()
+
+
+@devices
+def test_reuse_weights_quantizes_each_orientation_once(device, monkeypatch):
+    layer, *inputs = layer_problem(100, 64, 32, 3, 2, device)
+    expected, calls, real = run_layer(layer, *inputs), [], moe_mx.kernels.ops.quantize_weights
+    monkeypatch.setattr(moe_mx.kernels.ops, "quantize_weights", lambda *args: calls.append(1) or real(*args))
+    with moe_mx.reuse_weights():
+        for _ in range(3):
+            assert_same(run_layer(layer, *inputs), expected)
+        assert len(calls) == 4
+        with torch.no_grad():
+            layer.down_proj.mul_(2)
+        assert_same(run_layer(layer, *inputs)[:1], [2 * expected[0]])
+        assert len(calls) == 6
+    run_layer(layer, *inputs)
+    assert len(calls) == 10
