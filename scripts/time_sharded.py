@@ -3,7 +3,6 @@
 python -m scripts.time_sharded
 """
 
-import argparse
 import copy
 import functools
 from collections.abc import Callable
@@ -19,6 +18,8 @@ from moe_mx.bench.shapes import LAYERS, LayerShape, choices
 from moe_mx.bench.timing import Clock
 
 CHUNKS = (1, 2, 4)
+# One GPU's share of each layer.
+SHAPES = {"dsv3": LAYERS["dsv3"], "qwen3-235b": LayerShape(16384, 4096, 1536, 16, 8)}
 
 
 def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]:
@@ -46,17 +47,14 @@ def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=["dsv3", "qwen3-30b", "llama4"])
-    names = parser.parse_args().layers
     if not torch.cuda.is_available():
-        parser.error("this needs a GPU")
+        raise SystemExit("this needs a GPU")
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     mesh, clock = init_device_mesh("cuda", (1,)), Clock(torch.device("cuda", 0), 0.6)
     print(torch.cuda.get_device_name(), f"ms: compiled bf16, unsharded, and sharded with chunks in {CHUNKS}")
-    for name in names:
-        print(name, *(f"{ms:.1f}" for ms in time_layer(LAYERS[name], mesh, clock)), flush=True)
+    for name, shape in SHAPES.items():
+        print(name, *(f"{ms:.1f}" for ms in time_layer(shape, mesh, clock)), flush=True)
     dist.destroy_process_group()
 
 

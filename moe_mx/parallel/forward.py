@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode, resolve
 from moe_mx.experts import Experts, ExpertWeights, check_expert_inputs, swiglu
+from moe_mx.integrations.adapter import is_transposed
 from moe_mx.integrations.conversion import expert_weights, runs_in_mxfp8
 from moe_mx.parallel.fused import Options, ShardedFusedExperts
 from moe_mx.parallel.plan import Placement, announce_failure, make_plan
@@ -74,7 +75,7 @@ class ShardedForward:
     def _check(self, local: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> torch.dtype:
         """Returns the dtype that the experts compute in."""
         down = local.down_proj
-        check_expert_inputs(hidden, index, weights, down if getattr(local, "is_transposed", False) else down.mT)
+        check_expert_inputs(hidden, index, weights, down if is_transposed(local) else down.mT)
         if self.placement.chunks > 1 and not is_fused(local):
             raise ValueError(f"chunks is {self.placement.chunks}, but must be 1 for experts that are not fused")
         if not isinstance(local, Experts):

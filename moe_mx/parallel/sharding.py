@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_mx import checks
 from moe_mx.experts import Experts
+from moe_mx.integrations.adapter import is_transposed
 from moe_mx.integrations.conversion import runs_in_mxfp8
 from moe_mx.moe import MoE
 from moe_mx.parallel.agreement import check_same, gather, together
@@ -139,7 +140,7 @@ def _obstacle(experts: Any, owners: int, width: int | None, chunks: int) -> str 
     if chunks > 1 and not is_fused(experts):
         return f"chunks is {chunks}, but must be 1 unless the experts are SwiGLU without biases, all in MXFP8"
     if width is not None:
-        if not isinstance(experts, Experts) and (not is_fused(experts) or experts.is_transposed):
+        if not isinstance(experts, Experts) and (not is_fused(experts) or is_transposed(experts)):
             return "split_width needs SwiGLU experts without biases, with gate_up_proj [E, 2 I, H]"
         if (intermediate := parameters["down_proj"].shape[2]) % width:
             return f"its intermediate size, {intermediate}, does not divide among {width} ranks"

@@ -15,7 +15,7 @@ from tests.parallel.ranks import assert_same_gradients, on_ranks
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 64,
-    "intermediate_size": 64,
+    "intermediate_size": 128,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
