@@ -67,7 +67,7 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
     source = Path(args.model)
     if source.is_dir() and args.out is not None and source.resolve() == args.out.resolve():
         raise UsageError(f"--model and --out are both {source}; give the run a folder of its own")
-    config = load_config(args.model).get_text_config()
+    config = load_config(args.model)
     longest = getattr(config, "max_position_embeddings", None) or DEFAULTS["sequence_length"]
     defaults = DEFAULTS | {"sequence_length": min(DEFAULTS["sequence_length"], longest)}
     settings = parse(Settings, apply_options({"training": defaults}, args))

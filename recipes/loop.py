@@ -128,6 +128,8 @@ def _plan(out: Path, settings: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
     """What run.json is to hold."""
     earlier = folder.check_continues(out, settings)
     steps = settings["training.steps"]
+    if earlier and not checkpoint.exists(out / folder.CHECKPOINT):
+        print(f"the run in {out} has no checkpoint, so it starts again")
     if earlier and steps != (steps_before := earlier["settings"]["training.steps"]):
         if steps < (reached := max((row["step"] for row in folder.read_metrics(out / folder.METRICS)), default=0)):
             raise UsageError(f"--steps is {steps}, but the run in {out} has taken {reached}; choose another --out")

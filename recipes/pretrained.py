@@ -34,7 +34,9 @@ def load_config(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise UsageError(f"--model {name} holds quantized weights, which cannot be trained; use its bf16 release")
-    return config
+    if not hasattr(config.get_text_config(), "vocab_size"):
+        raise UsageError(f"--model {name} is a {config.model_type}, but must be a language model")
+    return config.get_text_config()
 
 
 def load_model(name: str, dtype: torch.dtype) -> Any:

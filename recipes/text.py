@@ -34,9 +34,13 @@ def _walk(folder: Path, enter: Callable[[Path], bool]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}")
 
-    files = []
+    files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and enter(Path(parent, name))]
+        if (real := os.path.realpath(parent)) in seen:  # A link has led back here.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and enter(Path(parent, name)))
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(files)
 
@@ -56,6 +60,11 @@ def find_files(paths: Sequence[Path], out: Path) -> list[Path]:
     for path in paths:
         if path.is_dir() and path.resolve() == out.resolve():
             raise UsageError(f"--data and --out are both {path}; give the run a folder of its own")
+        if path.suffix.lower() == ".json" and path.is_file():
+            raise UsageError(
+                f"--data names {path}, which may hold records or be the text itself; "
+                "name it .jsonl, with one record a line, or .txt"
+            )
         found = _walk(path, lambda folder: folder.resolve() != out.resolve()) if path.is_dir() else [path]
         if not found:
             raise UsageError(f"--data names the folder {path}, which holds no files")

@@ -35,6 +35,8 @@ def test_a_folder_is_read_in_order_without_hidden_files_or_the_run(tmp_path):
     files = {"b/2": b"three", "b/1": b"two\n", "a": b"one", "empty": b"", "bom": b"\xff\xfe"}
     files |= {".DS_Store": b"\0\1", ".git/HEAD": b"ref", "run/loss.png": b"\x89PNG"}
     files["c.jsonl"] = b'{"prompt": "fo", "completion": "ur"}\n{"text": ""}'
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "loop").symlink_to(".")
     assert tokens_of(tmp_path, files) == b"one\ntwo\nthree\nfour\n"
 
 
@@ -70,7 +72,9 @@ def test_what_is_not_text_is_named(tmp_path, name, content, message):
 def test_no_text_at_all(tmp_path, capsys):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "bare").mkdir()
-    for name, message in (("empty.txt", "are empty"), ("bare", "holds no files"), ("typo", "does not exist")):
+    (tmp_path / "a.json").write_text('[{"text": "a"}]')
+    causes = {"empty.txt": "are empty", "bare": "holds no files", "typo": "does not exist", "a.json": "name it .jsonl"}
+    for name, message in causes.items():
         assert message in refusal(capsys, arguments(tmp_path, "--data", tmp_path / name))
 
 
