@@ -17,59 +17,45 @@ ROOMY_ARCHS = ("sm_90", "sm_100", "sm_103")
 
 
 class Tiling(NamedTuple):
-    height: int  # of one part
+    height: int  # of each part of a program's 128 rows
     width: int
     depth: int
-    down: int  # parts a program
-    across: int
     warps: int
     stages: int
-    registers: int | None = None
-    band: int = 16
 
 
 def tiling(method: str, arch: str) -> Tiling:
+    """Those of sm_90 are the fastest measured. The others are chosen to fit shared memory and registers."""
     roomy = arch in ROOMY_ARCHS
     if method == "fp8":
-        return Tiling(64, 128, 128, 2, 1, 4, 3)
+        # On Hopper two such programs share a multiprocessor, and one multiplies while the other scales.
+        return Tiling(64, 128, 128, 4, 3) if arch == "sm_90" else Tiling(128, 128, 128, 8, 3)
     if method == "block_scaled":
-        return Tiling(128, 128, 128, 1, 1, 4 if roomy else 8, 3 if roomy else 2)
-    return Tiling(128, 256, 64, 1, 1, 8, 4) if roomy else Tiling(128, 128, 64, 1, 1, 8, 2 if "gfx" in arch else 3)
+        return Tiling(128, 128, 128, 4, 3) if roomy else Tiling(128, 128, 128, 8, 2)
+    return Tiling(128, 256, 64, 8, 4) if roomy else Tiling(128, 128, 64, 8, 2 if "gfx" in arch else 3)
 
 
 def _launch(
-    program: str, count: int, method: str, t: Tiling, a: Operand, b: Operand, groups: Groups, *args: object
+    program: str, method: str, tiles: int, cols: int, a: Operand, b: Operand, groups: Groups, *args: object
 ) -> None:
+    """Covers `tiles` tiles of 128 rows by `cols` columns."""
+    t = tiling(method, arch_of(a.codes.device))
     a_values, b_values = (expand(x, groups) if method == "bf16" else x.codes.view(torch.float8_e4m3fn) for x in (a, b))
     operands = Tiles(a_values, t.height, t.depth), a.scales, Tiles(b_values, t.width, t.depth), b.scales
-    how = method, t.down, t.across, t.band
-    launch(
-        program,
-        count,
-        a.codes.device,
-        *operands,
-        *args,
-        *how,
-        num_warps=t.warps,
-        num_stages=t.stages,
-        **({"maxnreg": t.registers} if t.registers else {}),
-    )
+    count = tiles * ceil_div(cols, t.width)
+    launch(program, count, a.codes.device, *operands, *args, method, t[:3], num_warps=t.warps, num_stages=t.stages)
 
 
 def grouped_gemm(method: str, a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
-    t = tiling(method, arch_of(out.device))
     rows, cols = out.shape
-    count = (groups.num_chunks + 1) * (TILE // (t.height * t.down)) * ceil_div(cols, t.width * t.across)
-    sizes = groups.num_groups, groups.num_chunks, rows, cols, b.codes.shape[2] // TILE
-    _launch("gemm.grouped_gemm", count, method, t, a, b, groups, *groups[:4], bias, out, *sizes)
+    args = *groups[:4], bias, out, groups.num_groups, groups.num_chunks, rows, cols, b.codes.shape[2] // TILE
+    _launch("gemm.grouped_gemm", method, groups.num_chunks + 1, cols, a, b, groups, *args)
 
 
 def grouped_wgrad(method: str, a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
-    t = tiling(method, arch_of(out.device))
     experts, rows, cols = out.shape
-    count = experts * ceil_div(rows, t.height * t.down) * ceil_div(cols, t.width * t.across)
     args = groups.chunk_starts, groups.fill, out, out.stride(), rows, cols, accumulate
-    _launch("gemm.grouped_wgrad", count, method, t, a, b, groups, *args)
+    _launch("gemm.grouped_wgrad", method, experts * ceil_div(rows, TILE), cols, a, b, groups, *args)
 
 
 for _product in (grouped_gemm, grouped_wgrad):

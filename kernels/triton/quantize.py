@@ -7,13 +7,15 @@ from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, Tokens, ceil_div
 from moe_mx.kernels.triton.runtime import launch, register
 
-WARPS = 8
-
 
 def _launch_tiles(program: str, shape: tuple[int, ...], first: Tensor, *args: object) -> None:
     batch, rows, depth = shape
     count = batch * ceil_div(rows, TILE) * ceil_div(depth, TILE)
-    launch(f"quantize.{program}", count, first.device, first, *args, num_warps=WARPS)
+    # Two programs must fit a multiprocessor's registers to fill the memory bus. Transposing is faster on fewer warps.
+    options = {"num_warps": 8, "maxnreg": 128}
+    if program == "quantize_weights" and first.stride(2) != 1:
+        options = {"num_warps": 4}
+    launch(f"quantize.{program}", count, first.device, first, *args, **options)
 
 
 @register("quantize")
@@ -66,7 +68,5 @@ def expand(operand: Operand, groups: Groups) -> Tensor:
     out = torch.empty_like(codes, dtype=torch.bfloat16)
     chunks = groups.chunks if codes.ndim == 2 else None
     sizes = codes.shape[-2], codes.shape[-1] // TILE
-    launch(
-        "quantize.expand", scales.shape[:-1].numel(), out.device, codes, scales, chunks, out, *sizes, num_warps=WARPS
-    )
+    launch("quantize.expand", scales.shape[:-1].numel(), out.device, codes, scales, chunks, out, *sizes, num_warps=8)
     return out

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import registry
-from moe_mx.kernels.archs import BF16, FP8, PROVEN
-from moe_mx.kernels.registry import F, KernelUnavailable
+from moe_mx.kernels.archs import BF16, FP8, PROVEN, TMA
+from moe_mx.kernels.registry import F, KernelUnavailable, arch_of
 
 # Triton's interpreter runs programs on the CPU. It has no block-scaled product.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -42,10 +42,12 @@ class Tiles:
     def __init__(self, tensor: Tensor, *shape: int) -> None:
         self.matrix, self.shape = tensor.flatten(0, -2), list(shape)
 
-    def descriptor(self) -> Any:
+    def argument(self, arch: str) -> Any:
+        matrix = self.matrix if self.matrix.numel() else self.matrix.new_empty(self.shape)
+        if arch not in TMA:  # Triton would turn a descriptor into loads of one value each
+            return matrix, *matrix.shape
         from triton.tools.tensor_descriptor import TensorDescriptor
 
-        matrix = self.matrix if self.matrix.numel() else self.matrix.new_empty(self.shape)
         if matrix.data_ptr() % 16:
             matrix = matrix.clone()
         return TensorDescriptor(matrix, list(matrix.shape), [matrix.shape[1], 1], self.shape)
@@ -56,17 +58,26 @@ def _run(program: Any, count: int, device: torch.device, args: list[Any], option
         program[(count,)](*args, **options)
 
 
+def _root_cause(error: BaseException) -> str:
+    """A compilation error wraps that of each function it was in, and starts with their source."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {getattr(error, 'error_message', None) or error}"
+
+
 def launch(name: str, count: int, device: torch.device, *args: Any, **options: Any) -> None:
     """Runs `count` instances of the program `module.function`."""
     global _breakage
     if not count:
         return
+    if "gfx" in (arch := arch_of(device)):
+        options.pop("maxnreg", None)
     try:
-        _run(_program(name), count, device, [a.descriptor() if isinstance(a, Tiles) else a for a in args], options)
+        _run(_program(name), count, device, [a.argument(arch) if isinstance(a, Tiles) else a for a in args], options)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
+        reason = _root_cause(error)
         if type(error).__module__.startswith("triton"):
             raise KernelUnavailable(f"Triton cannot build {name} ({reason})") from error
         # Triton has no error of its own for a missing compiler or a bad cache, and these stop every program.

@@ -6,7 +6,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_mx.kernels.triton import gemm, runtime
+from moe_mx.kernels.triton import dense, gemm, runtime
 
 
 class Driver:
@@ -36,6 +36,8 @@ def compiling_for(arch):
     with (
         mock.patch.object(triton.runtime.driver, "_active", Driver(arch)),
         mock.patch.object(runtime, "_run", compile_only),
+        mock.patch.object(runtime, "arch_of", lambda device: arch),
         mock.patch.object(gemm, "arch_of", lambda device: arch),
+        mock.patch.object(dense, "arch_of", lambda device: arch),
     ):
         yield compiled

@@ -23,6 +23,7 @@ INSTRUCTIONS = {
     ("sm_120", "STRICT"): r"mma\.sync\S*\.kind::mxf8f6f4\.block_scale\S*\.e4m3\.e4m3",
     ("gfx950", "STRICT"): r"v_mfma_scale_f32_\w+_f8f6f4",
 }
+WIDE_LOADS = r"cp\.async\.(cg|bulk\.tensor)|(global|buffer)_load\w*_dwordx4"
 SHARED_MEMORY_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx950": 160}
 
 
@@ -40,6 +41,7 @@ def compile_choice(op, args, arch):
 def test_products_use_the_tensor_cores(op, arch, scales):
     assembly = compile_choice(op, getattr(problems, op)(getattr(problems, scales)), arch)
     assert re.search(INSTRUCTIONS[arch, scales], assembly)
+    assert re.search(WIDE_LOADS, assembly)
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY_KIB)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from moe_mx.kernels import ops, registry, selfcheck
+from moe_mx.kernels.triton import gemm, runtime
 from moe_mx.kernels.triton.runtime import INTERPRETED
 from tests.kernels.cases import CASES
 
@@ -55,6 +56,16 @@ def test_the_block_scaled_source_is_right_on_hopper(op, monkeypatch):
     monkeypatch.setitem(registry._kernels, name, kernel)
     for case in ("sample 1", "strict ragged", "strict bad offsets"):
         selfcheck.compare(kernel, CASES[op][case](), torch.device("cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["grouped_gemm", "grouped_wgrad"])
+@pytest.mark.parametrize(("arch", "method"), [("sm_80", "bf16"), ("sm_89", "fp8")])
+def test_the_loads_and_tilings_of_cards_without_tma_are_right_on_hopper(op, arch, method, monkeypatch):
+    for module in (runtime, gemm):
+        monkeypatch.setattr(module, "arch_of", lambda device: arch)
+    for case in ("shared ragged", "shared extreme scales"):
+        selfcheck.compare(registry._kernels[f"triton.{op}_{method}"], CASES[op][case](), torch.device("cuda"))
 
 
 def test_every_operation_has_cases_and_a_reference():

@@ -30,7 +30,7 @@ def scaled_mm(
     height: tl.constexpr = shape[0]
     width: tl.constexpr = shape[1]
     step_depth: tl.constexpr = shape[2]
-    down, across = banded(tl.program_id(0), tl.cdiv(rows, height), tl.cdiv(cols, width), 16)
+    down, across = banded(tl.program_id(0), tl.cdiv(rows, height), tl.cdiv(cols, width))
     row, col, place = span(down, height), span(across, width), tl.arange(0, step_depth)
     # Lanes past an edge read the last row or column again, and are not stored.
     a_row, b_row, blocks = tl.minimum(row, rows - 1), tl.minimum(col, cols - 1), tl.cdiv(depth, block_depth)

@@ -5,7 +5,7 @@
 "block_scaled"  tensor cores that read MX scales themselves.
 "bf16"          operands that were expanded to bfloat16 beforehand.
 
-A program computes `down` x `across` parts, each the product of one tile of A and one of B.
+A program computes 128 rows, in one part or two. It is 128 columns wide wherever it reads scales.
 """
 
 import triton
@@ -18,12 +18,26 @@ from moe_mx.kernels.triton.device.tiles import locate, read_chunk, span
 
 
 @triton.jit
-def banded(program: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.constexpr) -> tl.tuple:
+def banded(program: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
     """A program's row and column. Programs walk bands of rows column by column, so that neighbours share the L2."""
+    band: tl.constexpr = 16
     top = program // (band * across) * band
     height = tl.minimum(down - top, band)
     local = program - top * across
     return top + local % height, local // height
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor_descriptor, row: tl.tensor, col: tl.tensor, height: tl.constexpr, depth: tl.constexpr
+) -> tl.tensor:
+    """`matrix` is a `runtime.Tiles`: a TMA descriptor, or on cards without TMA its start, rows and row length."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([row, col])
+    else:
+        start, rows, length = matrix
+        lines = tl.minimum(row + tl.arange(0, height), rows - 1).to(tl.int64) * length
+        return tl.load(start + lines[:, None] + (tl.multiple_of(col, depth) + tl.arange(0, depth))[None, :])
 
 
 @triton.jit
@@ -34,31 +48,26 @@ def _tile_scales(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _shared_scales(
-    a_scales: tl.tensor,
-    b_scales: tl.tensor,
-    b_next: tl.tensor,
-    top: tl.tensor,
-    exists: tl.tensor,
-    height: tl.constexpr,
-    down: tl.constexpr,
-    across: tl.constexpr,
-) -> tl.tuple:
-    """The bytes of one step: one a row for each tile of A, and one for each tile of B."""
-    of_a, of_b = (), ()
-    for i in tl.static_range(down):
-        row = top + i * height + tl.arange(0, height)
-        of_a += (tl.load(a_scales + (row % 32 * 16 + row // 32 * 4), exists),)
-    for j in tl.static_range(across):
-        of_b += (tl.load(b_scales + j * b_next, exists),)
-    return of_a, of_b
+    a_scales: tl.tensor, b_scales: tl.tensor, exists: tl.tensor, height: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The scale bytes of one step: one a row for each part of A, and one for B."""
+    of_a = ()
+    for part in tl.static_range(128 // height):
+        row = tl.arange(0, height)
+        of_a += (tl.load(a_scales + (row % 32 * 16 + row // 32 * 4) + part * height // 32 * 4, exists),)
+    return of_a, tl.load(b_scales, exists)
 
 
 @triton.jit
-def _add_scaled(total: tl.tensor, product: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def _add_scaled(total: tl.tensor, product: tl.tensor, scale: tl.tensor, another_follows: tl.constexpr) -> tl.tensor:
+    """Left alone, LLVM and ptxas start the next part's product before this sum, and two live products spill."""
     if not INTERPRETED and is_cuda():
-        # LLVM would move a plain sum past the next part's product, and two live products spill registers.
         fma: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
-        return tl.inline_asm_elementwise(fma, "=f,f,f,f", [product, scale, total], tl.float32, is_pure=False, pack=1)
+        total = tl.inline_asm_elementwise(fma, "=f,f,f,f", [product, scale, total], tl.float32, is_pure=False, pack=1)
+        if another_follows:
+            # ptxas moves nothing across a profiler event, which otherwise has no effect.
+            tl.inline_asm_elementwise("pmevent 0; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+        return total
     else:
         return total + product * scale
 
@@ -69,52 +78,46 @@ def _main_loop(
     a_walk: tl.tuple,
     b: tl.tensor_descriptor,
     b_walk: tl.tuple,
-    top: tl.tensor,
     steps: tl.tensor,
     col_step: tl.constexpr,
     method: tl.constexpr,
-    down: tl.constexpr,
-    across: tl.constexpr,
+    shape: tl.constexpr,
 ) -> tl.tuple:
-    """Sums `steps` tiles of depth. `top` is the first row within A's tile of scales.
+    """Sums `steps` tiles of depth, and returns each part's sum.
 
-    A walk is an operand's first row, rows a step, first scales and scale bytes a step.
+    A walk is an operand's first row, its rows a step, its first scales and its scale bytes a step.
     """
-    height: tl.constexpr = a.block_shape[0]
-    depth: tl.constexpr = a.block_shape[1]
-    width: tl.constexpr = b.block_shape[0]
+    height: tl.constexpr = shape[0]
+    width: tl.constexpr = shape[1]
+    depth: tl.constexpr = shape[2]
+    parts: tl.constexpr = 128 // height
     slices: tl.constexpr = 128 // depth
     a_row, a_step, a_scales, a_scale_step = a_walk
-    b_row, b_step, b_scales, b_scale_step, b_next = b_walk
-    sums = (tl.zeros((height, width), tl.float32),) * (down * across)
+    b_row, b_step, b_scales, b_scale_step = b_walk
+    sums = (tl.zeros((height, width), tl.float32),) * parts
     if method == "fp8":
-        ahead = _shared_scales(a_scales, b_scales, b_next, top, steps > 0, height, down, across)
+        ahead = _shared_scales(a_scales, b_scales, steps > 0, height)
     for turn in range(bound(steps * slices)):
         step = turn // slices
         col = step * col_step + turn % slices * depth
         if method == "fp8":
             # Triton does not pipeline loads this small, so they are issued a step early.
-            a_bytes, b_bytes = ahead
-            ahead = _shared_scales(
-                a_scales + a_scale_step, b_scales + b_scale_step, b_next, top, step + 1 < steps, height, down, across
-            )
-        a_tiles, b_tiles, added = (), (), ()
-        for i in tl.static_range(down):
-            a_tiles += (a.load([a_row + step * a_step + top + i * height, col]),)
-        for j in tl.static_range(across):
-            b_tiles += (b.load([b_row + step * b_step + j * width, col]).T,)
-        for i in tl.static_range(down):
-            for j in tl.static_range(across):
-                total = sums[i * across + j]
-                if method == "fp8":
-                    scale = scale_values(a_bytes[i]) * scale_values(b_bytes[j])
-                    total = _add_scaled(total, tl.dot(a_tiles[i], b_tiles[j]), scale[:, None])
-                elif method == "block_scaled":
-                    a_scale, b_scale = _tile_scales(a_scales), _tile_scales(b_scales + j * b_next)
-                    total = tl.dot_scaled(a_tiles[i], a_scale, "e4m3", b_tiles[j], b_scale, "e4m3", total)
-                else:
-                    total = dot(a_tiles[i], b_tiles[j], total)
-                added += (total,)
+            a_bytes, b_byte = ahead
+            ahead = _shared_scales(a_scales + a_scale_step, b_scales + b_scale_step, step + 1 < steps, height)
+        a_tiles, added = (), ()
+        for part in tl.static_range(parts):
+            a_tiles += (_load_tile(a, a_row + step * a_step + part * height, col, height, depth),)
+        b_tile = _load_tile(b, b_row + step * b_step, col, width, depth).T
+        for part in tl.static_range(parts):
+            if method == "fp8":
+                scale = scale_values(a_bytes[part]) * scale_values(b_byte)
+                total = _add_scaled(sums[part], tl.dot(a_tiles[part], b_tile), scale[:, None], part + 1 < parts)
+            elif method == "block_scaled":
+                a_scale, b_scale = _tile_scales(a_scales), _tile_scales(b_scales)
+                total = tl.dot_scaled(a_tiles[part], a_scale, "e4m3", b_tile, b_scale, "e4m3", sums[part])
+            else:
+                total = dot(a_tiles[part], b_tile, sums[part])
+            added += (total,)
         sums = added
         a_scales += a_scale_step
         b_scales += b_scale_step
@@ -139,42 +142,29 @@ def grouped_gemm(
     cols: tl.tensor,
     steps: tl.tensor,
     method: tl.constexpr,
-    down: tl.constexpr,
-    across: tl.constexpr,
-    band: tl.constexpr,
+    shape: tl.constexpr,
 ) -> None:
     """Programs past the chunks in use write `fill` to the rows of no group. `num_chunks` + 1 always cover those."""
-    height: tl.constexpr = a.block_shape[0]
-    width: tl.constexpr = b.block_shape[0]
-    pieces: tl.constexpr = 128 // (height * down)
-    piece, column = banded(tl.program_id(0), (num_chunks + 1) * pieces, tl.cdiv(cols, width * across), band)
-    chunk, top, left = piece // pieces, piece % pieces * height * down, column * width * across
+    height: tl.constexpr = shape[0]
+    width: tl.constexpr = shape[1]
+    chunk, across = banded(tl.program_id(0), num_chunks + 1, tl.cdiv(cols, width))
     spare = chunk - tl.load(chunk_starts + num_groups)
     group, first, count = read_chunk(chunks, chunk, spare < 0)
     if spare >= 0:
         first = tl.load(starts + num_groups) + spare * 128
         count = rows - first
-    if top < count:
-        b_tile = group.to(tl.int64) * tl.cdiv(cols, 128) + left // 128
+    if count > 0:
         a_walk = first, 0, a_scales + chunk.to(tl.int64) * steps * 512, 512
-        b_walk = (
-            group * cols + left,
-            0,
-            b_scales + b_tile * steps * 512,
-            512,
-            tl.where(left + 128 < cols, steps * 512, 0),
-        )
-        sums = _main_loop(a, a_walk, b, b_walk, top, tl.where(spare < 0, steps, 0), 128, method, down, across)
-        for i in tl.static_range(down):
-            for j in tl.static_range(across):
-                row, col = top + i * height + tl.arange(0, height), left + j * width + tl.arange(0, width)
-                total = sums[i * across + j] + tl.load(fill)
-                if bias is not None:
-                    total += tl.load(bias + group.to(tl.int64) * cols + col, (col < cols) & (spare < 0), 0.0)[None, :]
-                places = (first + row).to(tl.int64)[:, None] * cols + col[None, :]
-                tl.store(
-                    out + places, narrow(total, out.dtype.element_ty), (row < count)[:, None] & (col < cols)[None, :]
-                )
+        b_tile = group.to(tl.int64) * tl.cdiv(cols, 128) + across
+        b_walk = group * cols + across * width, 0, b_scales + b_tile * steps * 512, 512
+        sums = _main_loop(a, a_walk, b, b_walk, tl.where(spare < 0, steps, 0), 128, method, shape)
+        for part in tl.static_range(len(sums)):
+            row, col = part * height + tl.arange(0, height), across * width + tl.arange(0, width)
+            total = sums[part] + tl.load(fill)
+            if bias is not None:
+                total += tl.load(bias + group.to(tl.int64) * cols + col, (col < cols) & (spare < 0), 0.0)[None, :]
+            places = (first + row).to(tl.int64)[:, None] * cols + col[None, :]
+            tl.store(out + places, narrow(total, out.dtype.element_ty), (row < count)[:, None] & (col < cols)[None, :])
 
 
 @triton.jit
@@ -211,28 +201,25 @@ def grouped_wgrad(
     cols: tl.tensor,
     accumulate: tl.constexpr,
     method: tl.constexpr,
-    down: tl.constexpr,
-    across: tl.constexpr,
-    band: tl.constexpr,
+    shape: tl.constexpr,
 ) -> None:
-    height: tl.constexpr = a.block_shape[0]
-    width: tl.constexpr = b.block_shape[0]
-    pieces, columns = tl.cdiv(rows, height * down), tl.cdiv(cols, width * across)
-    group = tl.program_id(0) // (pieces * columns)
-    piece, column = banded(tl.program_id(0) % (pieces * columns), pieces, columns, band)
-    top, left = piece * height * down, column * width * across
+    height: tl.constexpr = shape[0]
+    width: tl.constexpr = shape[1]
+    a_tiles, b_tiles = tl.cdiv(rows, 128), tl.cdiv(cols, width)
+    group = tl.program_id(0) // (a_tiles * b_tiles)
+    down, across = banded(tl.program_id(0) % (a_tiles * b_tiles), a_tiles, b_tiles)
     chunk = tl.load(chunk_starts + group)
-    a_tiles, b_tiles = tl.cdiv(rows, 128), tl.cdiv(cols, 128)
-    a_first = a_scales + (chunk.to(tl.int64) * a_tiles + top // 128) * 512
-    b_first = b_scales + (chunk.to(tl.int64) * b_tiles + left // 128) * 512
-    a_walk = chunk * rows + top // 128 * 128, rows, a_first, a_tiles * 512
-    b_walk = chunk * cols + left, cols, b_first, b_tiles * 512, tl.where(left + 128 < cols, 512, 0)
-    steps = tl.load(chunk_starts + group + 1) - chunk
-    sums = _main_loop(a, a_walk, b, b_walk, top % 128, steps, 0, method, down, across)
-    for i in tl.static_range(down):
-        for j in tl.static_range(across):
-            row, col = top + i * height + tl.arange(0, height), left + j * width + tl.arange(0, width)
-            _store_gradient(sums[i * across + j] + tl.load(fill), out, strides, group, row, col, rows, cols, accumulate)
+    a_walk = chunk * rows + down * 128, rows, a_scales + (chunk.to(tl.int64) * a_tiles + down) * 512, a_tiles * 512
+    b_walk = (
+        chunk * cols + across * width,
+        cols,
+        b_scales + (chunk.to(tl.int64) * b_tiles + across) * 512,
+        b_tiles * 512,
+    )
+    sums = _main_loop(a, a_walk, b, b_walk, tl.load(chunk_starts + group + 1) - chunk, 0, method, shape)
+    for part in tl.static_range(len(sums)):
+        row, col = down * 128 + part * height + tl.arange(0, height), across * width + tl.arange(0, width)
+        _store_gradient(sums[part] + tl.load(fill), out, strides, group, row, col, rows, cols, accumulate)
 
 
 @triton.jit
