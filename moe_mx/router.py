@@ -122,7 +122,7 @@ class Router(nn.Module):
         aux_loss = None
         if self.balance == "loss":
             # The Switch Transformer loss: 1 when loads are even, E when one expert takes everything.
-            tokens = torch.sym_max(index.shape[0], 1)
+            tokens = max(index.shape[0], 1)
             share, mean_score = counts / (tokens * self.top_k), _normalized(scores).sum(0) / tokens
             aux_loss = self.balance_rate * self.num_experts * (share * mean_score).sum()
         return OnBackward.apply(x, aux_loss, counts, self.load)

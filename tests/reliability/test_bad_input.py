@@ -114,7 +114,7 @@ def test_sizes_past_the_limits_are_refused(match, m, k, experts):
 
 def test_a_forced_back_end_says_why_it_cannot_run():
     inputs = problem([3, 5], 16, 24, "cpu")
-    refuses(moe_mx.KernelUnavailable, "runs on sm_90, not cpu", run, *inputs, Config(backend="cuda"))
+    refuses(moe_mx.KernelUnavailable, "does not run on cpu; only on sm_90", run, *inputs, Config(backend="cuda"))
 
 
 @gpu_backends
