@@ -73,6 +73,9 @@ class Layout:
         hide_from_ddp(model, sharded)
         if self.mesh["data"].size() > 1:
             for parameter in sharded.values():
+                # Like DDP, start the replicas equal even if the ranks' seeds differ.
+                assert isinstance(parameter, DTensor)
+                dist.broadcast(parameter.detach().to_local(), group=self.mesh["data"].get_group(), group_src=0)
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(self._average_over_data)
         return DistributedDataParallel(model, **options)

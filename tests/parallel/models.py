@@ -14,13 +14,13 @@ HIDDEN = 64
 class Model(nn.Module):
     reentrant = None  # how to checkpoint activations, if at all
 
-    def __init__(self, experts=4, **options):
+    def __init__(self, experts=(4, 4), **options):
         super().__init__()
         config = moe_mx.Config(scales="strict")
         self.stem = nn.Linear(HIDDEN, HIDDEN)
         self.blocks = nn.ModuleList(
-            moe_mx.MoE(HIDDEN, 64, experts, 2, config=config, shared_intermediate_size=shared, **options)
-            for shared in (0, 32)
+            moe_mx.MoE(HIDDEN, 64, count, 2, config=config, shared_intermediate_size=shared, **options)
+            for count, shared in zip(experts, (0, 32), strict=True)
         )
 
     def forward(self, x):

@@ -1,5 +1,6 @@
 """Runs a test on several ranks, which meet through a file and talk over the loopback interface."""
 
+import contextlib
 import datetime
 import functools
 import importlib
@@ -11,6 +12,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -86,6 +88,15 @@ def world_mesh(device="cpu"):
 def my_rows(sizes):
     start = sum(sizes[: dist.get_rank()])
     return slice(start, start + sizes[dist.get_rank()])
+
+
+@contextlib.contextmanager
+def bytes_sent():
+    """A list that ends up with the size of each all-to-all's input."""
+    sizes = []
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        yield sizes
+    sizes += [call.args[1].nbytes for call in spy.call_args_list]
 
 
 def whole(tensor):

@@ -16,7 +16,7 @@ import moe_mx
 from moe_mx import Config
 from moe_mx.baseline import Bf16Experts
 from tests.helpers import assert_close, gpu, layer_problem
-from tests.parallel.ranks import assert_same_gradients, my_rows, on_ranks, whole, world_mesh
+from tests.parallel.ranks import assert_same_gradients, bytes_sent, my_rows, on_ranks, whole, world_mesh
 
 # Quantization itself moves these results by 0.05 or more. Ranks round their partial sums, and cut other tiles.
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 1e-2, torch.float16: 1e-2}
@@ -153,20 +153,15 @@ def test_a_gradient_that_one_rank_needs_is_computed_by_all():
             assert_close(x.grad, expected, 1e-2)
 
 
-def bytes_sent(run):
-    """Of all that `run` hands to an all-to-all."""
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
-        result = run()
-    return result, [call.args[1].nbytes for call in spy.call_args_list]
-
-
 @on_ranks
 def test_a_dispatch_takes_at_most_53_percent_of_the_bytes_of_bf16():
     for hidden, k in ((2048, 1), (2048, 8), (2880, 4), (7168, 2)):
         layer, x, index, weights, dy = layer_problem(32, hidden, 8, 2 * k, k, "cpu")
         moe_mx.expert_parallel(layer, world_mesh())
-        y, forward = bytes_sent(lambda: layer(x, index, weights))  # noqa: B023
-        _, backward = bytes_sent(lambda: y.backward(dy))  # noqa: B023
+        with bytes_sent() as forward:
+            y = layer(x, index, weights)
+        with bytes_sent() as backward:
+            y.backward(dy)
         # A token goes once to a rank. The yardstick is those tokens alone, without their ids and weights.
         copies = sum(len(set(owners)) for owners in (index // k).tolist())
         bf16 = copies * hidden * 2

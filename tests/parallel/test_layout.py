@@ -115,8 +115,10 @@ def test_master_weights_stay_float32(tmp_path, ranks, ep, device):
 def test_training_follows_one_rank(ranks, data, ep):
     reference = Model(balance="bias", balance_rate=0.01)
     model = distribute(copy.deepcopy(reference), data, ep)
-    # Under FSDP2 every parameter is a DTensor, so one group may hold them all.
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, foreach=data == "fsdp")
+    kinds = dict.fromkeys(map(type, model.parameters()))
+    assert len(kinds) == (1 if data == "fsdp" else 2)
+    groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+    optimizer = torch.optim.AdamW(groups, 3e-3, **{"fused" if data == "fsdp" else "foreach": True})
     alone = torch.optim.AdamW(reference.parameters(), 3e-3)
     losses = [(train_step(model, optimizer, 0), train_step(reference, alone, 0, alone=True)) for _ in range(4)]
     assert all(ours == pytest.approx(theirs, rel=1e-3) for ours, theirs in losses), losses
@@ -126,9 +128,9 @@ def test_training_follows_one_rank(ranks, data, ep):
 
 @pytest.mark.parametrize("ranks", [4])
 @on_ranks
-def test_ddp_accumulates_without_syncing(ranks):
+def test_ddp_starts_replicas_equal_and_accumulates_without_syncing(ranks):
     reference = Model()
-    model = distribute(copy.deepcopy(reference), "ddp", 2)
+    model = distribute(copy.deepcopy(reference) if dist.get_rank() < 2 else Model(), "ddp", 2)
     for seed, scope in enumerate((model.no_sync, contextlib.nullcontext)):
         x, target = batch(seed)
         loss_of(reference, x, target, 256).backward()

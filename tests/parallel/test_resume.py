@@ -17,7 +17,8 @@ from tests.parallel.ranks import launch, on_ranks, whole
 
 def start(layout, seed, device="cpu"):
     torch.manual_seed(seed)
-    model = Model(balance="bias", balance_rate=0.01).to(device)
+    # Six experts shard unevenly, and leave the fourth rank none of their router.
+    model = Model((4, 6), balance="bias", balance_rate=0.01).to(device)
     model = distribute(model, *layout) if layout else model
     return model, torch.optim.AdamW(model.parameters(), 1e-2, foreach=False)
 
