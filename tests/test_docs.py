@@ -1,6 +1,8 @@
 """Runs the Python samples of the README and the docs, so that none goes stale."""
 
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL = ("megatron", "peft", "torchao", "torchtitan", "transformers")
 
 
 def samples(page):
@@ -39,6 +42,10 @@ def run_page(page, folder):
     "page", [page for page in PAGES if samples(page.read_text(encoding="utf-8")).strip()], ids=lambda page: page.name
 )
 def test_samples_run(page, tmp_path):
+    script = samples(page.read_text(encoding="utf-8"))
+    for name in OPTIONAL:
+        if re.search(rf"^\s*(import|from) {name}\b", script, re.MULTILINE) and not importlib.util.find_spec(name):
+            pytest.skip(f"needs {name}, which the dev extra installs")
     result = run_page(page, tmp_path)
     assert result.returncode == 0, result.stderr
 

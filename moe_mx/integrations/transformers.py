@@ -64,7 +64,10 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     ids, experts = top_k_index.reshape(-1, 1), up.weight.shape[0]
     slots = hidden[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
     y = run_experts(slots, ids, torch.ones_like(ids, dtype=torch.float32), up, down, config, activation)
-    y = self._apply_post_expert_norm(y, ids.flatten().clamp(max=experts - 1))
+    if hasattr(self, "_apply_post_expert_norm"):
+        y = self._apply_post_expert_norm(y, ids.flatten().clamp(max=experts - 1))
+    else:  # transformers 5.24
+        y = self.post_expert_norm(y)
     weights = top_k_weights.masked_fill(top_k_index == experts, 0)
     return (y.unflatten(0, top_k_index.shape) * weights[..., None]).sum(1).to(hidden_states.dtype)
 
