@@ -191,7 +191,7 @@ case(p.combine, "wide", {"dtype": lambda dtype: F32}, tokens=9, k=8, width=2880,
 case(p.combine, "no tokens", tokens=0)
 
 for problem in (p.swiglu, p.swiglu_backward):
-    case(problem, "ragged", sizes=RAGGED, width=264)
+    case(problem, "ragged", sizes=(44, 0, 1, 129), width=264)
     case(problem, "odd", width=75, dtype=F32, rounding="floor")
     case(problem, "bad offsets", sizes=BAD)
 case(p.swiglu_backward, "frozen experts", regions=(ROW, None, None), dtype=F16)

@@ -1,13 +1,16 @@
 """Compiles the Triton kernels for cards that are not here, and reads what the compiler made."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
+import torch
 
 from moe_mx.kernels import problems, registry, selfcheck
 from moe_mx.kernels.triton.runtime import INTERPRETED
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
 from tests.kernels.offline import compiling_for  # noqa: E402
@@ -48,3 +51,13 @@ def test_products_use_the_tensor_cores(op, arch, scales):
 def test_the_quantizer_converts_in_hardware_where_that_rounds_once(arch):
     assembly = compile_choice("quantize_tokens", problems.quantize_tokens(), arch)
     assert ("cvt.rn.satfinite.e4m3x2.f32" in assembly) == (arch in ("sm_90", "sm_100", "sm_120"))
+
+
+def test_the_epilogue_example_compiles_and_a_wrong_format_does_not():
+    program = runpy.run_path(Path(__file__).parents[2] / "scripts" / "epilogue_example.py")["_relu_squared"]
+    args = torch.float32, torch.uint8, torch.uint8, 256, 256
+    with compiling_for("sm_90"):
+        assert "e5m2x2" in program.warmup(*args, "e5m2", grid=(1,)).asm["ptx"]
+        with pytest.raises(triton.CompilationError) as failure:
+            program.warmup(*args, "e3m2", grid=(1,))
+    assert "format must be" in str(failure.value.__cause__)

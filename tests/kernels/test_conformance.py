@@ -30,7 +30,9 @@ def runs():
             is_reference = (kernel.backend, device) == ("torch", "cpu")
             if not is_reference and (kernel.archs is None or arch in kernel.archs):
                 for case in CASES[kernel.op]:
-                    if not kernel.misfit(request_of(kernel.op, case)._replace(arch=arch)):
+                    # The interpreter is slow, and expanding to bf16 treats shared scales like any others.
+                    repeat = device == "cpu" and kernel.name.endswith("_bf16") and case.startswith("shared")
+                    if not repeat and not kernel.misfit(request_of(kernel.op, case)._replace(arch=arch)):
                         yield pytest.param(kernel, case, device, id=f"{device}-{kernel.name}-{case}", marks=marks)
 
 

@@ -7,6 +7,9 @@ from triton.language.target_info import cuda_capability_geq
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.triton.device.portable import INTERPRETED, widen
 
+# Triton's compiler refuses a plain string as a default.
+E4M3, RCEIL, EVEN = tl.constexpr("e4m3"), tl.constexpr("rceil"), tl.constexpr("even")
+
 
 @triton.constexpr_function
 def _fact(format: str, name: str) -> int:
@@ -90,7 +93,7 @@ def quantize_regions(
 
 @triton.jit
 def quantize_block(
-    x: tl.tensor, format: tl.constexpr = "e4m3", rounding: tl.constexpr = "rceil", ties: tl.constexpr = "even"
+    x: tl.tensor, format: tl.constexpr = E4M3, rounding: tl.constexpr = RCEIL, ties: tl.constexpr = EVEN
 ) -> tuple[tl.tensor, tl.tensor]:
     """Quantizes x [rows, cols] in blocks of 32 columns, to the same bytes as `moe_mx.quantize`.
 
