@@ -78,6 +78,8 @@ def launch(name: str, count: int, device: torch.device, *args: Any, **options: A
         raise
     except Exception as error:
         reason = _root_cause(error)
+        if "out of memory" in reason:  # loading a program needs GPU memory too, and may succeed later
+            raise torch.OutOfMemoryError(reason) from error
         if type(error).__module__.startswith("triton"):
             raise KernelUnavailable(f"Triton cannot build {name} ({reason})") from error
         # Triton has no error of its own for a missing compiler or a bad cache, and these stop every program.
