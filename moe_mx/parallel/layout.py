@@ -75,7 +75,7 @@ class Layout:
             for parameter in sharded.values():
                 # Like DDP, start the replicas equal even if the ranks' seeds differ.
                 assert isinstance(parameter, DTensor)
-                dist.broadcast(parameter.detach().to_local(), group=self.mesh["data"].get_group(), group_src=0)
+                dist.broadcast(parameter.to_local().detach(), group=self.mesh["data"].get_group(), group_src=0)
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(self._average_over_data)
         return DistributedDataParallel(model, **options)

@@ -80,7 +80,7 @@ def make_plan(
     ones = message.new_ones(()).expand(message.numel())
     slot_counts = message.new_zeros(messages + 1).scatter_add_(0, message.flatten(), ones)[:-1]
     message.masked_fill_(same.tril(-1).any(2)[:, None], messages)
-    routing = ops.route(message.flatten(1), messages, backend)
+    routing = ops.route(message.flatten(1).contiguous(), messages, backend)
 
     table = _empty_table(placement, device)
     for column, value in enumerate((zlib.crc32(repr(call).encode()), *wanted)):

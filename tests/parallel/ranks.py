@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from moe_mx.kernels import ops
 from moe_mx.parallel.planners import held
 from tests.helpers import assert_close
 
@@ -27,6 +28,17 @@ TIMEOUT = 120
 # Forking from a process that has done the imports starts a rank in milliseconds.
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload([__name__, "torch.distributed.fsdp._fully_shard", "torch._dynamo"])
+
+
+def _demand_contiguous(name, count):
+    """The reference kernels take any strides, but the CUDA ones rely on the contract."""
+    op = getattr(ops, name)
+
+    def checked(*arguments):
+        assert all(tensor.is_contiguous() for tensor in arguments[:count]), f"{name} needs contiguous tensors"
+        return op(*arguments)
+
+    setattr(ops, name, checked)
 
 
 def _rank_main(module, name, arguments, rank, ranks, backend, folder):
@@ -40,6 +52,8 @@ def _rank_main(module, name, arguments, rank, ranks, backend, folder):
         timeout = datetime.timedelta(seconds=TIMEOUT)
         dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
         torch.manual_seed(0)
+        for op, count in (("route", 1), ("combine", 2), ("swiglu", 3), ("swiglu_backward", 4)):
+            _demand_contiguous(op, count)
         function = getattr(importlib.import_module(module), name)
         getattr(function, "__wrapped__", function)(**arguments)
         dist.barrier()
