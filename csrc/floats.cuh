@@ -50,7 +50,7 @@ struct Eight {
   static DEVICE Eight load(const T* from, bool wanted) {
     Eight x;
     UNROLL for (int i = 0; i < WORDS; i += 4) {
-      const uint4 v = load_streaming(reinterpret_cast<const u32*>(from) + i, wanted);
+      const uint4 v = load_vector(reinterpret_cast<const u32*>(from) + i, wanted);
       x.words[i] = v.x, x.words[i + 1] = v.y, x.words[i + 2] = v.z, x.words[i + 3] = v.w;
     }
     return x;

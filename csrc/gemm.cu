@@ -1,17 +1,10 @@
 // The grouped GEMMs for sm_90: forward, dgrad and wgrad, on e4m3 with shared scales or on bf16.
 //
-// A persistent block computes tiles of 128 rows by one or two halves of 128 columns. One thread loads 128 bytes of depth
-// a step into a ring of stages, and two warpgroups multiply 64 rows each. FP8 tensor cores sum in about 14 bits and know
-// no scales, so each step's product is scaled and added in fp32, while the other warpgroup has the tensor cores.
+// A persistent block computes tiles of 128 rows by one or two halves of 128 columns. One warp loads 128 bytes of depth
+// a step into a ring of stages, and two warpgroups multiply 64 rows each. FP8 tensor cores sum in about 14 bits and
+// know no scales, so each step's product is scaled and added in fp32, while the other warpgroup has the tensor cores.
 #include "gemm_schedule.cuh"
 #include "gemm_store.cuh"
-
-#ifndef RS
-#define RS 1
-#endif
-#ifndef DEEP
-#define DEEP 1
-#endif
 
 constexpr int MATH_WARPS = 8, THREADS = 384, SHARED_BYTES = 227 * 1024;
 constexpr int TILE_BYTES = TILE * 128;
@@ -19,22 +12,25 @@ constexpr int TILE_BYTES = TILE * 128;
 // The layout of shared memory, and one thread's position in the ring.
 template <int HALVES>
 struct Ring {
-  static constexpr int STAGES = HALVES == 1 ? 5 : DEEP ? 4 : 3, BUFFERS = HALVES == 1 || DEEP ? 2 : 4;
+  static constexpr int STAGES = HALVES == 1 ? 4 : 3;
   static constexpr int CODE_BYTES = (1 + HALVES) * TILE_BYTES, SCALE_BYTES = TILE_SCALES + 16 * HALVES;
-  static constexpr int STAGING = STAGES * CODE_BYTES, SCALES = STAGING + MATH_WARPS * BUFFERS * PIECE_BYTES;
+  static constexpr int STAGING = STAGES * CODE_BYTES, SCALES = STAGING + MATH_WARPS * STAGING_BYTES;
   static constexpr int BARRIERS = SCALES + STAGES * SCALE_BYTES;
   static_assert(BARRIERS + STAGES * 16 <= SHARED_BYTES);
 
   u32 base, stage = 0, parity = 0;
-  bool both = true;
 
   DEVICE u32 a() const { return base + stage * CODE_BYTES; }
   DEVICE u32 b() const { return a() + TILE_BYTES; }
+  // For the tensor cores: in units of 16 bytes, and without the block's rank in the cluster.
+  DEVICE u32 codes16() const { return (base & 0x3FFFF) / 16 + stage * (CODE_BYTES / 16); }
+  DEVICE u32 a16(int warp) const { return codes16() + warp / 4 * (TILE_BYTES / 32); }
+  DEVICE u32 b16(int half) const { return codes16() + (1 + half) * (TILE_BYTES / 16); }
   DEVICE u32 a_scales() const { return base + SCALES + stage * SCALE_BYTES; }
   DEVICE u32 b_scale(int half) const { return a_scales() + TILE_SCALES + 16 * half; }
   DEVICE u32 full() const { return base + BARRIERS + stage * 16; }
   DEVICE u32 empty() const { return full() + 8; }
-  DEVICE u32 staging(int warp) const { return base + STAGING + warp * BUFFERS * PIECE_BYTES; }
+  DEVICE u32 staging(int warp) const { return base + STAGING + warp * STAGING_BYTES; }
 
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, parity ^= 1;
@@ -89,104 +85,79 @@ DEVICE void load_tile(Ring<HALVES>& ring, const Operands& in, const Tile& tile) 
 // Scale 255 comes out as Inf here. The codes under it are NaN, and so is their product.
 DEVICE float finite_scale(u32 byte) { return fmaxf(__uint_as_float(byte << 23), 0x1p-127f); }
 
-template <int COUNT>
-DEVICE void pin(float (&d)[COUNT]) {
+DEVICE void pin(float (&d)[64]) {
   UNROLL for (float& x : d) pin(x);
 }
 
-// In a cluster, a shared address also holds the block's rank.
-DEVICE u32 in_sixteens(u32 address) { return (address & 0x3FFFF) / 16; }
+// What a thread needs for one step: where its operands are, and the factors of its two rows in each half.
+template <int USED>
+struct Step {
+  u32 a16, b16;
+  float factors[USED][2];
+};
 
-// One step on the first USED halves.
 template <int USED, int HALVES>
-DEVICE void multiply_e4m3(const Ring<HALVES>& ring, int warp, float (&sum)[HALVES][64]) {
-  const u32 lane = threadIdx.x % 32;
-#if RS
-  // In registers, A is read once for both halves.
-  u32 a[4][4];
-  const u32 own_row = ring.a() + warp * 16 * 128 + swizzled(lane % 16, lane / 16);
-  UNROLL for (int k = 0; k < 4; ++k) load_matrices(a[k], own_row ^ 32 * k);
-#endif
-  // Read after the first product, the scales' latency would fall between two products.
-  const u32 own_scales = ring.a_scales() + scale_offset(16 * warp + lane / 4);
-  const u32 row_bytes[2] = {load_shared_byte(own_scales), load_shared_byte(own_scales + scale_offset(8))};
-  u32 tile_bytes[USED];
-  UNROLL for (int half = 0; half < USED; ++half) tile_bytes[half] = load_shared_byte(ring.b_scale(half));
-
-#ifdef QUARTERS
-  float d[2][32];
-  const auto issue = [&](int q) {
-    pin(d[q % 2]);
-    mma_begin();
-    UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d[q % 2], a[k], in_sixteens(ring.b()) + q * TILE_BYTES / 32 + 2 * k, k > 0);
-    mma_commit();
-  };
-  issue(0);
-  UNROLL for (int q = 0; q < 2 * USED; ++q) {
-    if (q + 1 < 2 * USED) issue(q + 1);
-    const float tile_scale = finite_scale(tile_bytes[q / 2]);
-    const float scales[2] = {finite_scale(row_bytes[0]) * tile_scale, finite_scale(row_bytes[1]) * tile_scale};
-    if (q + 1 < 2 * USED) mma_wait<1>();
-    else {
-      if (QUARTERS == 2) asm volatile("pmevent 1;" ::: "memory");
-      mma_wait<0>(), ring.release();
-    }
-    pin(d[q % 2]);
-    UNROLL for (int i = 0; i < 32; ++i) sum[q / 2][q % 2 * 32 + i] = fmaf(d[q % 2][i], scales[i / 2 % 2], sum[q / 2][q % 2 * 32 + i]);
-  }
-#else
+DEVICE Step<USED> wait_for_step(const Ring<HALVES>& ring, int warp) {
+  ring.wait_until_full();
+  const u32 own = ring.a_scales() + scale_offset(16 * warp + threadIdx.x % 32 / 4);
+  const float rows[2] = {finite_scale(load_shared_byte(own)), finite_scale(load_shared_byte(own + scale_offset(8)))};
+  Step<USED> step{ring.a16(warp), ring.b16(0)};
   UNROLL for (int half = 0; half < USED; ++half) {
-    float d[64];
-    pin(d);
-#ifdef PING
-    if (ring.both) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp / 4) : "memory");
-#endif
+    const float tile = finite_scale(load_shared_byte(ring.b_scale(half)));
+    UNROLL for (int i = 0; i < 2; ++i) step.factors[half][i] = rows[i] * tile;
+  }
+  return step;
+}
+
+// On the first USED halves. Between two of its batches of products, a warpgroup has only as long as one batch of the
+// other's takes. So all that can be is done while its own run: sending the last tile, and waiting for the next step.
+template <int USED, int HALVES, class Writer>
+DEVICE void multiply_e4m3(Ring<HALVES>& ring, Writer& writer, int warp, int steps, float (&sum)[HALVES][64]) {
+  Step<USED> next = wait_for_step<USED>(ring, warp);
+  _Pragma("unroll 1") do {
+    const Step<USED> step = next;
+    const Ring<HALVES> current = ring;
+    ring.advance();
+    --steps;
+    UNROLL for (int half = 0; half < USED; ++half) {
+      float d[64];
+      pin(d);
+      mma_begin();
+      UNROLL for (int k = 0; k < 4; ++k)
+        mma_e4m3(d, step.a16 + 2 * k, step.b16 + half * TILE_BYTES / 16 + 2 * k, k > 0);
+      mma_commit();
+      if (half == 0 && (steps + warp / 4) % 2) writer.send_one();  // the warpgroups take turns
+      if (half == USED - 1 && steps) next = wait_for_step<USED>(ring, warp);
+      mma_wait();
+      pin(d);
+      if (half == USED - 1) current.release();
+      UNROLL for (int i = 0; i < 64; ++i) sum[half][i] = fmaf(d[i], step.factors[half][i / 2 % 2], sum[half][i]);
+    }
+  } while (steps);
+}
+
+template <int USED, int HALVES, class Writer>
+DEVICE void multiply_bf16(Ring<HALVES>& ring, Writer& writer, int warp, int steps, float (&sum)[HALVES][64]) {
+  _Pragma("unroll 1") do {
+    writer.send_one();
+    ring.wait_until_full();
+    UNROLL for (auto& half : sum) pin(half);
     mma_begin();
     UNROLL for (int k = 0; k < 4; ++k)
-#if RS
-      mma_e4m3(d, a[k], in_sixteens(ring.b()) + half * TILE_BYTES / 16 + 2 * k, k > 0);
-#else
-      mma_e4m3(d, in_sixteens(ring.a()) + warp / 4 * 512 + 2 * k, in_sixteens(ring.b()) + half * TILE_BYTES / 16 + 2 * k, k > 0);
-#endif
+      UNROLL for (int half = 0; half < USED; ++half)
+        mma_bf16(sum[half], ring.a16(warp) + 2 * k, ring.b16(half) + 2 * k);
     mma_commit();
-#ifdef PING
-    if (ring.both) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
-#endif
-    const float tile_scale = finite_scale(tile_bytes[half]);
-    const float scales[2] = {finite_scale(row_bytes[0]) * tile_scale, finite_scale(row_bytes[1]) * tile_scale};
     mma_wait();
-    pin(d);
-    if (half == USED - 1) ring.release();
-#ifdef NOFMA
-    UNROLL for (int i = 0; i < 4; ++i) sum[half][i] = fmaf(d[i], scales[i / 2 % 2], sum[half][i]);
-#else
-    UNROLL for (int i = 0; i < 64; ++i) sum[half][i] = fmaf(d[i], scales[i / 2 % 2], sum[half][i]);
-#endif
-  }
-#endif
-}
-
-template <int USED, int HALVES>
-DEVICE void multiply_bf16(const Ring<HALVES>& ring, int warp, float (&sum)[HALVES][64]) {
-  const u32 a = in_sixteens(ring.a() + warp / 4 * TILE_BYTES / 2), b = in_sixteens(ring.b());
-  UNROLL for (auto& half : sum) pin(half);
-  mma_begin();
-  UNROLL for (int k = 0; k < 4; ++k)
-    UNROLL for (int half = 0; half < USED; ++half) mma_bf16(sum[half], a + 2 * k, b + half * TILE_BYTES / 16 + 2 * k);
-  mma_commit();
-  mma_wait();
-  UNROLL for (auto& half : sum) pin(half);
-  ring.release();
-}
-
-template <bool SCALED, int USED, int HALVES>
-DEVICE void multiply(Ring<HALVES>& ring, int warp, int steps, float (&sum)[HALVES][64]) {
-  _Pragma("unroll 1") do {
-    ring.wait_until_full();
-    if constexpr (SCALED) multiply_e4m3<USED>(ring, warp, sum);
-    else multiply_bf16<USED>(ring, warp, sum);
+    UNROLL for (auto& half : sum) pin(half);
+    ring.release();
     ring.advance();
   } while (--steps);
+}
+
+template <bool SCALED, int USED, int HALVES, class Writer>
+DEVICE void multiply(Ring<HALVES>& ring, Writer& writer, int warp, int steps, float (&sum)[HALVES][64]) {
+  if constexpr (SCALED) multiply_e4m3<USED>(ring, writer, warp, steps, sum);
+  else multiply_bf16<USED>(ring, writer, warp, steps, sum);
 }
 
 // A warpgroup with no rows still takes its turns at the barriers.
@@ -241,39 +212,24 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
     }
   } else {
     grow_registers<232>();
-#ifdef CYCLES
-    if (threadIdx.x == 0 && blockIdx.x == 0) ((u32*)fill)[1] = clock();
-#endif
-#ifdef PING
-    if (warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
-#endif
-#ifdef STAGGER
-    if (warp >= 4) { ring.wait_until_full(); __nanosleep(STAGGER); }
-#endif
-    const Result<Out> result{out_map, out, batch_stride, row_stride, column_stride, n};
+    Writer<Out, STORE, ACCUMULATE, !WGRAD, HALVES> writer{
+        {out_map, out, batch_stride, row_stride, column_stride, n}, ring.staging(warp)};
     schedule.for_each_tile([&](const Tile& tile) {
       const int steps = tile.batches * depth_steps, rows = tile.rows;
       if (warp / 4 * 64 >= rows) return pass(ring, steps);
-      ring.both = rows > 64;
       float sum[HALVES][64] = {};
       if (!WGRAD && bias) load_bias(sum, bias + i64(tile.group) * n + tile.column, n - tile.column);
       if (steps > 0) {
-        if (HALVES == 1 || tile.column + TILE < n) multiply<SCALED, HALVES>(ring, warp, steps, sum);
-        else multiply<SCALED, 1>(ring, warp, steps, sum);
+        if (HALVES == 1 || tile.column + TILE < n) multiply<SCALED, HALVES>(ring, writer, warp, steps, sum);
+        else multiply<SCALED, 1>(ring, writer, warp, steps, sum);
       } else if (WGRAD) {
         UNROLL for (auto& half : sum) UNROLL for (float& x : half) x = *fill;
       }
 
       if (16 * warp >= rows) return;
-#ifdef NOSTORE
-      if (band < 1000) return;
-#endif
       const Place place{WGRAD ? tile.group : 0, tile.row + 16 * warp, rows - 16 * warp, tile.column};
-      store_sums<STORE, ACCUMULATE, !WGRAD, Ring<HALVES>::BUFFERS>(sum, result, place, ring.staging(warp));
+      writer.write(sum, place);
     });
-    wait_for_stores<0>();
-#ifdef CYCLES
-    if (threadIdx.x == 0 && blockIdx.x == 0) ((u32*)fill)[2] = clock();
-#endif
+    writer.finish();
   }
 }

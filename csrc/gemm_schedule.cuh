@@ -22,30 +22,34 @@ struct Schedule {
   const Chunk* chunks;
   int groups, m, n, band;
 
-  // A whole warp must call it.
+  // A whole warp must call it. Its lanes work out 32 tiles at once, so that little latency lies between two tiles.
   template <class Work>
   DEVICE void for_each_tile(Work work) const {
-    const u32 row_tiles = WGRAD ? ceil_div(m, TILE) : uniform(chunk_starts[groups]);
-    const u32 pairs = (row_tiles + 1) / 2, across = ceil_div(n, COLUMNS);
-    const u32 count = pairs * across * (WGRAD ? groups : 1);
-    for (u32 index = blockIdx.x / 2; index < count; index += gridDim.x / 2) {
-      const u32 group = WGRAD ? index / (pairs * across) : 0, in_group = index - group * pairs * across;
-      const u32 left = in_group / (pairs * band) * band, in_band = in_group - left * pairs;
-      const u32 width = min(u32(band), across - left);
-      work(tile_at(group, in_band / width * 2 + blockIdx.x % 2, row_tiles - 1, (left + in_band % width) * COLUMNS));
+    const u32 row_tiles = WGRAD ? ceil_div(m, TILE) : uniform(chunk_starts[groups]), clusters = gridDim.x / 2;
+    const u32 count = (row_tiles + 1) / 2 * ceil_div(n, COLUMNS) * (WGRAD ? groups : 1);
+    Tile own;
+    for (u32 index = blockIdx.x / 2, lane = 0; index < count; index += clusters, lane = (lane + 1) % 32) {
+      if (lane == 0) own = tile_at(min(index + threadIdx.x % 32 * clusters, count - 1), row_tiles);
+      const auto get = [&](int field) { return __shfl_sync(ALL_LANES, field, lane); };
+      work(Tile{get(own.group), get(own.row), get(own.rows), get(own.row_tile), get(own.column), get(own.first_batch),
+                WGRAD ? get(own.batches) : 1, WGRAD || get(own.shares_b)});
     }
   }
 
-  DEVICE Tile tile_at(int group, int row_tile, int last, int column) const {
-    const int real = min(row_tile, last);
+  DEVICE Tile tile_at(u32 index, u32 row_tiles) const {
+    const u32 pairs = (row_tiles + 1) / 2, across = ceil_div(n, COLUMNS);
+    const u32 group = WGRAD ? index / (pairs * across) : 0, in_group = index - group * pairs * across;
+    const u32 left = in_group / (pairs * band) * band, in_band = in_group - left * pairs;
+    const u32 width = min(u32(band), across - left);
+    const int row_tile = in_band / width * 2 + blockIdx.x % 2, column = (left + in_band % width) * COLUMNS;
+    const int last = row_tiles - 1, real = min(row_tile, last);
     if constexpr (WGRAD) {
-      const int first = uniform(chunk_starts[group]), batches = uniform(chunk_starts[group + 1]) - first;
-      return {group, real * TILE, max(0, min(m - row_tile * TILE, TILE)), real, column, first, batches, true};
+      const int rows = max(0, min(m - row_tile * TILE, TILE)), first = chunk_starts[group];
+      return {int(group), real * TILE, rows, real, column, first, chunk_starts[group + 1] - first, true};
     } else {
       const Chunk own = chunks[real];
-      const int own_group = uniform(own.group), other_group = uniform(chunks[min(row_tile ^ 1, last)].group);
-      const int rows = uniform(row_tile <= last ? own.rows : 0);
-      return {own_group, uniform(own.first_row), rows, real, column, own_group, 1, own_group == other_group};
+      const bool same_group = own.group == chunks[min(row_tile ^ 1, last)].group;
+      return {own.group, own.first_row, row_tile <= last ? own.rows : 0, real, column, own.group, 1, same_group};
     }
   }
 };

@@ -6,6 +6,7 @@
 enum class Store { ROWS, COLUMNS, STRIDED };
 
 constexpr int PIECE_BYTES = 2048;  // what a warp hands to TMA at once
+constexpr int BUFFERS = 4, STAGING_BYTES = BUFFERS * PIECE_BYTES;  // of one warp
 
 template <class Out>
 struct Result {
@@ -48,7 +49,8 @@ DEVICE void stage_piece(const float (&sum)[64], int first, u32 piece) {
         store_shared_pair(piece + swizzled(sum_row(i), 2 * q + lane % 4 / 2) + lane % 2 * 8, sum[i], sum[i + 1]);
     } else {
       u32 matrices[4];
-      UNROLL for (int u = 0; u < 4; ++u) matrices[u] = pack<Out>(sum[first + 8 * q + 2 * u], sum[first + 8 * q + 2 * u + 1]);
+      UNROLL for (int u = 0; u < 4; ++u)
+        matrices[u] = pack<Out>(sum[first + 8 * q + 2 * u], sum[first + 8 * q + 2 * u + 1]);
       const u32 offset = STORE == Store::ROWS ? swizzled(lane % 16, 2 * q + lane / 16)
                                               : (16 * q + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16;
       store_matrices<STORE == Store::COLUMNS>(piece + offset, matrices);
@@ -65,29 +67,55 @@ DEVICE void copy_some_rows(u32 piece, const Result<Out>& out, Place at, int colu
         load_shared_vector(piece + swizzled(row, lane % 8));
 }
 
-// `staging` holds BUFFERS pieces for this warp alone. TMA clips at the result's edges; RAGGED rows end elsewhere.
-template <Store STORE, bool ACCUMULATE, bool RAGGED, int BUFFERS, class Out, int HALVES>
-DEVICE void store_sums(const float (&sum)[HALVES][64], const Result<Out>& out, Place at, u32 staging) {
-  if constexpr (STORE == Store::STRIDED) {
-    store_strided<ACCUMULATE>(sum, out, at);
-  } else {
-    constexpr int PER_HALF = sizeof(Out), PIECES = HALVES * PER_HALF, USED = BUFFERS < PIECES ? BUFFERS : PIECES;
-    const bool leader = elect_one();
-    UNROLL for (int p = 0; p < PIECES; ++p) {
-      const u32 piece = staging + p % USED * PIECE_BYTES;
-      const int column = at.column + p * (TILE / PER_HALF);
-      if (leader) wait_for_stores<USED - 1>();
-      __syncwarp();
-      stage_piece<STORE, Out>(sum[p / PER_HALF], p % PER_HALF * (64 / PER_HALF), piece);
+// Sends a warp's sums out through shared memory that is its alone. TMA clips at the result's edges;
+// RAGGED rows may end elsewhere.
+//
+// A tile's stores in one burst would hold up the next tile's loads, so they wait here, and leave one at a time.
+template <class Out, Store STORE, bool ACCUMULATE, bool RAGGED, int HALVES>
+struct Writer {
+  static constexpr int PER_HALF = sizeof(Out), PIECES = HALVES * PER_HALF, ROUND = BUFFERS < PIECES ? BUFFERS : PIECES;
+  static constexpr int PIECE_COLUMNS = TILE / PER_HALF;
+
+  Result<Out> out;
+  u32 staging;
+  Place next{};
+  int waiting = 0;
+
+  DEVICE void send_one() {
+    if (STORE == Store::STRIDED || !waiting) return;
+    const u32 piece = staging + (ROUND - waiting) * PIECE_BYTES;
+    if (elect_one()) {
+      if constexpr (STORE == Store::ROWS) store_box<ACCUMULATE>(piece, out.map, next.column, next.row, next.batch);
+      else store_box<ACCUMULATE>(piece, out.map, next.row, next.column, next.batch);
+      commit_stores();
+    }
+    --waiting, next.column += PIECE_COLUMNS;
+  }
+
+  // Afterwards, the shared memory is free.
+  DEVICE void finish() {
+    _Pragma("unroll 1") while (waiting) send_one();
+    wait_for_stores();
+    __syncwarp();
+  }
+
+  DEVICE void write(const float (&sum)[HALVES][64], Place at) {
+    if constexpr (STORE == Store::STRIDED) return store_strided<ACCUMULATE>(sum, out, at);
+    UNROLL for (int first = 0; first < PIECES; first += ROUND, at.column += ROUND * PIECE_COLUMNS) {
+      finish();
+      UNROLL for (int p = first; p < first + ROUND; ++p)
+        stage_piece<STORE, Out>(sum[p / PER_HALF], p % PER_HALF * (64 / PER_HALF), staging + p % ROUND * PIECE_BYTES);
       publish_box();
       __syncwarp();
-      if (RAGGED && at.rows < 16) copy_some_rows(piece, out, at, column);
-      else if (leader && STORE == Store::ROWS) store_box<ACCUMULATE>(piece, out.map, column, at.row, at.batch);
-      else if (leader) store_box<ACCUMULATE>(piece, out.map, at.row, column, at.batch);
-      if (leader) commit_stores();
+      if (RAGGED && at.rows < 16) {
+        _Pragma("unroll 1") for (int p = 0; p < ROUND; ++p)
+          copy_some_rows(staging + p * PIECE_BYTES, out, at, at.column + p * PIECE_COLUMNS);
+      } else {
+        next = at, waiting = ROUND;
+      }
     }
   }
-}
+};
 
 // Sets out[first:end], with `thread` one of `threads`. `out` is aligned to 16 bytes if VECTOR, and so are the bounds.
 template <bool VECTOR, class Out>

@@ -143,11 +143,7 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
     u8* next = to.codes + patch_row() * to.pitch + patch_column();
     const int lines = patch_column() < to.depth ? to.lines - patch_row() : 0;
     const auto store = [&](int i, uint2 codes) {
-      #ifdef STCS
-      if (i < lines) __stcs(reinterpret_cast<uint2*>(next), codes);
-#else
-      if (i < lines) *reinterpret_cast<uint2*>(next) = codes;
-#endif
+            if (i < lines) __stcs(reinterpret_cast<uint2*>(next), codes);  // leaves L2 to the inputs
       next += to.pitch;
     };
     __syncthreads();  // an earlier call may still be reading shared memory
@@ -161,8 +157,9 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
       const ScalePair scales = choose_scales(peaks[pair], rceil);
       float v[2][8];
       UNROLL for (int j = 0; j < 8; ++j) {
+        const int half = j / 4, at = j % 4 * 2;
         if constexpr (TRANSPOSE) scale_pair(patch[j], pair, scales.inverses, v[0][j], v[1][j]);
-        else scale_pair(patch[2 * pair + j / 4], j % 4, twice(scales.inverses, j / 4), v[j / 4][j % 4 * 2], v[j / 4][j % 4 * 2 + 1]);
+        else scale_pair(patch[2 * pair + half], j % 4, twice(scales.inverses, half), v[half][at], v[half][at + 1]);
       }
       UNROLL for (int half = 0; half < 2; ++half) {
         const u32 line = first_line + 2 * pair + half;
@@ -191,8 +188,10 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
 template <bool VECTOR, class T>
 DEVICE void load_patch(Patch<T>& patch, const T* corner, i64 row_stride, i64 column_stride, int rows, int columns) {
   const T* next = corner + patch_row() * row_stride + patch_column() * (VECTOR ? 1 : column_stride);
-  UNROLL for (int i = 0; i < 8; ++i, next += row_stride)
-    patch[i] = Eight<T>::template load<VECTOR>(next, column_stride, i < rows - patch_row() ? columns - patch_column() : 0);
+  UNROLL for (int i = 0; i < 8; ++i, next += row_stride) {
+    const int count = i < rows - patch_row() ? columns - patch_column() : 0;
+    patch[i] = Eight<T>::template load<VECTOR>(next, column_stride, count);
+  }
 }
 
 // How many blocks should share a multiprocessor, given that each thread holds `patches` of T.

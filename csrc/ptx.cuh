@@ -68,20 +68,15 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
 // Global and shared memory.
 
-// Zeros if not `wanted`, without a branch.
-DEVICE uint4 load_streaming(const void* address, bool wanted) {
+// Zeros if not `wanted`, without a branch. With L1::no_allocate, a second reader would not find the data in L2.
+DEVICE uint4 load_vector(const void* address, bool wanted) {
   uint4 v{};
-#ifndef LD
-#define LD ".L1::no_allocate"
-#endif
   asm("{.reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
-      " @wanted ld.global.nc" LD ".v4.u32 {%0, %1, %2, %3}, [%4];}"
+      " @wanted ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];}"
       : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
       : "l"(address), "r"(int(wanted)));
   return v;
 }
-
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE u32 dynamic_shared_memory() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -108,13 +103,6 @@ DEVICE void store_shared_pair(u32 address, float low, float high) {
 }
 
 // Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8.
-DEVICE void load_matrices(u32 (&m)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-               : "r"(address)
-               : "memory");
-}
-
 template <bool TRANSPOSE>
 DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
   if constexpr (TRANSPOSE)
@@ -200,39 +188,26 @@ DEVICE void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 template <bool ADD>
 DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
   if constexpr (ADD)
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
-                 "r"(from), "r"(x), "r"(y), "r"(z)
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+                 " [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z)
                  : "memory");
   else
-#ifdef EVICT
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map),
-                 "r"(from), "r"(x), "r"(y), "r"(z), "l"(0x12F0000000000000ull)
-                 : "memory");
-#else
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
                  "r"(from), "r"(x), "r"(y), "r"(z)
                  : "memory");
-#endif
 }
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but the newest PENDING commits of this thread have read their shared memory.
-template <int PENDING>
-DEVICE void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
+// Waits until this thread's stores have read their shared memory.
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Warpgroup products: d[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T.
 // In d, register i of lane l in warp w is row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2.
 
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING = 0>
-DEVICE void mma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Rows of 128 bytes under the 128-byte swizzle, from `address16`, the address in units of 16 bytes.
 DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) << 32 | u64(1) << 62; }
@@ -244,20 +219,6 @@ DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) 
 #define MMA_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define MMA_16(i) MMA_4(i), MMA_4(i + 4), MMA_4(i + 8), MMA_4(i + 12)
 #define MMA_64 MMA_16(0), MMA_16(16), MMA_16(32), MMA_16(48)
-
-DEVICE void mma_e4m3(float (&d)[64], const u32 (&a)[4], u32 b16, bool add) {
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %69, 0;"
-               " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " MMA_D ", {%64, %65, %66, %67}, %68, add, 1, 1;}"
-               : MMA_64
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
-}
-
-DEVICE void mma_e4m3(float (&d)[32], const u32 (&a)[4], u32 b16, bool add) {
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;"
-               " wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32, %33, %34, %35}, %36, add, 1, 1;}"
-               : MMA_16(0), MMA_16(16)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
-}
 
 DEVICE void mma_e4m3(float (&d)[64], u32 a16, u32 b16, bool add) {
   asm volatile("{.reg .pred add; setp.ne.b32 add, %66, 0;"

@@ -67,8 +67,10 @@ void combine(const In* x, const int* slot_rows, Out* out, i64 tokens, int top_k,
     Eight<In> terms[DEPTH];
     UNROLL for (int i = 0; i < DEPTH; ++i)
       rows[i] = first + i < top_k ? slot_rows[token * top_k + first + i] : UNUSED_SLOT;
-    UNROLL for (int i = 0; i < DEPTH; ++i)
-      terms[i] = Eight<In>::template load<VECTOR>(x + i64(rows[i]) * width + column, 1, rows[i] < 0 ? 0 : width - column);
+    UNROLL for (int i = 0; i < DEPTH; ++i) {
+      const int count = rows[i] < 0 ? 0 : width - column;
+      terms[i] = Eight<In>::template load<VECTOR>(x + i64(rows[i]) * width + column, 1, count);
+    }
     UNROLL for (int i = 0; i < DEPTH; ++i)
       UNROLL for (int j = 0; j < 8; ++j) sum[j] += rows[i] == BAD_SLOT ? not_a_number() : terms[i][j];
   }

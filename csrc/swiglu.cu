@@ -35,8 +35,8 @@ void swiglu(const T* h, const float* weights, const int* slots, const Chunk* chu
 // Which tile of dh a block of `swiglu_backward` writes.
 //
 // If PAIRED, 128 divides the width, and a block writes a tile of dgate and the same tile of dup.
-// Otherwise their tiles do not line up, so a block writes one tile of dh. Blocks then alternate between dh's two halves,
-// so that the second to read an input finds it in L2.
+// Otherwise their tiles do not line up, so a block writes one tile of dh. Blocks then alternate between dh's two
+// halves, so that the second to read an input finds it in L2.
 template <bool PAIRED>
 struct Turn {
   int chunk, tile;
@@ -47,25 +47,6 @@ struct Turn {
     chunk = block / blocks, tile = PAIRED ? turn : turn / 2 + turn % 2 * gate_tiles;
   }
 };
-
-#ifndef AHEAD
-#define AHEAD 64
-#endif
-
-// Only two blocks fit a multiprocessor, too few to keep memory busy while they compute. So each asks for a later one's
-// inputs, AHEAD blocks on.
-template <bool PAIRED, class T>
-DEVICE void prefetch_inputs(const T* grad, const T* h, const Chunk* chunks, int width) {
-  if (!AHEAD || blockIdx.x + AHEAD >= gridDim.x) return;
-  const Turn<PAIRED> later(blockIdx.x + AHEAD, width);
-  const Chunk chunk = chunks[later.chunk];
-  const i64 row = chunk.first_row + threadIdx.x / 2;
-  const int column = later.tile * TILE + threadIdx.x % 2 * TILE / 2;
-  if (threadIdx.x / 2 >= chunk.rows || column >= width) return;
-  prefetch_to_l2(h + row * 2 * width + column);
-  prefetch_to_l2(h + row * 2 * width + width + column);
-  prefetch_to_l2(grad + row * width + column);
-}
 
 // Writes dh rowwise and colwise, the activation colwise, and each tile's part of the weights' gradients,
 // to `partial_dweights` [tiles of the width, slots].
@@ -93,7 +74,6 @@ void swiglu_backward(const T* grad, const T* h, const float* weights, const int*
     third[i] = Eight<T>::load(next_grad, i < rows);
   }
   if (threadIdx.x < TILE) row_weights[threadIdx.x] = slot >= 0 ? weights[slot] : 0.0f;
-  prefetch_inputs<PAIRED>(grad, h, chunks, width);
   __syncthreads();
   const auto weight_of = [&](int i) { return i < rows ? row_weights[patch_row() + i] : 0.0f; };
 
@@ -129,8 +109,9 @@ void swiglu_backward(const T* grad, const T* h, const float* weights, const int*
   }
 
   const auto write_dh = [&](const Patch<T>& dh, int tile) {
-    write_quantized<ROWWISE, false>(dh, rowwise_target(row_codes, row_scales, turn.chunk, chunk, tile, dh_tiles), rceil);
-    write_quantized<COLWISE, true>(dh, colwise_target(column_codes, column_scales, turn.chunk, tile, 2 * width), rceil);
+    const int index = turn.chunk;
+    write_quantized<ROWWISE, false>(dh, rowwise_target(row_codes, row_scales, index, chunk, tile, dh_tiles), rceil);
+    write_quantized<COLWISE, true>(dh, colwise_target(column_codes, column_scales, index, tile, 2 * width), rceil);
   };
   write_dh(first, turn.tile);
   if constexpr (PAIRED) write_dh(second, gate_tiles + turn.tile);

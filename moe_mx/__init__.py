@@ -1,7 +1,6 @@
 """Train Mixture-of-Experts layers with their expert GEMMs in MXFP8."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moe_mx import torchao_ops  # noqa: F401  (defines operators)
 from moe_mx.config import Config
@@ -12,9 +11,13 @@ from moe_mx.grouped import grouped_mm
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.moe import MoE
+from moe_mx.numerics import probe
 from moe_mx.scaled import scaled_mm
 from moe_mx.tensor import MXTensor, quantize, to_blocked
 from moe_mx.weight_cache import reuse_weights
+
+if TYPE_CHECKING:
+    from moe_mx.parallel import expert_parallel
 
 __all__ = [
     "Config",
@@ -24,10 +27,12 @@ __all__ = [
     "MXTensor",
     "MoE",
     "convert",
+    "expert_parallel",
     "grouped_mm",
     "kernels_used",
     "linear",
     "list_kernels",
+    "probe",
     "quantize",
     "register_kernel",
     "reuse_weights",
@@ -36,13 +41,10 @@ __all__ = [
     "unconvert",
 ]
 
-_LAZY = {
-    "expert_parallel": "moe_mx.parallel",
-    "probe": "moe_mx.numerics",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name != "expert_parallel":
         raise AttributeError(f"module 'moe_mx' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    from moe_mx.parallel import expert_parallel  # which takes seconds, for DTensor and FSDP2
+
+    return expert_parallel

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_mx import checks
+from moe_mx import checks, numerics
 from moe_mx.config import Settings, resolve
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Routing, Tokens
+from moe_mx.kernels.reference.layer import activation, h_gradient
 from moe_mx.library import define
 from moe_mx.products import empty_gradient, project, weight_gradient
 
@@ -34,8 +35,12 @@ def experts_forward(
 ) -> tuple[Tensor, Tensor]:
     """x: [tokens, H]; weights: float32 [tokens * k], contiguous. Returns y and h."""
     groups = ops.plan_groups(routing.offs, len(routing.slots), s.backend)
-    rowwise, _ = ops.quantize_tokens(x._replace(gather=routing.tokens), groups, s.row, None, s.rounding, s.backend)
+    x = x._replace(gather=routing.tokens)
+    rowwise, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
     h = project(rowwise, gate_up, groups, dtype, s)
+    if observer := numerics.observer:
+        observer.forward(x, gate_up, groups, s)
+        observer.forward(Tokens(activation(h, weights[routing.slots])), down, groups, s)
     rowwise = ops.swiglu(h, weights, routing.slots, groups, s.row, s.rounding, s.backend)
     y = project(rowwise, down, groups, dtype, s)
     del rowwise
@@ -60,11 +65,16 @@ def experts_backward(
     groups = ops.plan_groups(routing.offs, len(routing.slots), s.backend)
     dx, dgate_up, ddown = h.new_empty(0), gate_up.w.new_empty(0), down.w.new_empty(0)
 
+    dy = dy._replace(gather=routing.tokens)
     dy_rowwise, dy_colwise = ops.quantize_tokens(
-        dy._replace(gather=routing.tokens), groups, s.row, s.row if down.wanted else None, s.rounding, s.backend
+        dy, groups, s.row, s.row if down.wanted else None, s.rounding, s.backend
     )
     da = project(dy_rowwise, down.w.mT, groups, h.dtype, s)
     del dy_rowwise
+    if observer := numerics.observer:
+        observer.backward(dy, down.w, groups, s, True, down.wanted)
+        dh = Tokens(h_gradient(da, h, weights[routing.slots]))
+        observer.backward(dh, gate_up.w, groups, s, dx_dtype is not None, gate_up.wanted)
     regions = (s.row if dx_dtype else None, s.row if gate_up.wanted else None, s.tile if down.wanted else None)
     dh_rowwise, dh_colwise, a, dweights = ops.swiglu_backward(
         da, h, weights, routing.slots, groups, regions, s.rounding, s.backend

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_mx import checks, prequantized
+from moe_mx import checks, numerics, prequantized
 from moe_mx.config import Config, config_or_default, encode, resolve
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
@@ -25,6 +25,8 @@ def _forward(
     groups = ops.plan_groups(offs.contiguous(), len(x), s.backend)
     rowwise, kept = ops.quantize_tokens(Tokens(x), groups, s.row, s.tile if keep_x else None, s.rounding, s.backend)
     y = project(rowwise, w, groups, dtype, s, None if bias is None else bias.float().contiguous())
+    if numerics.observer:
+        numerics.observer.forward(Tokens(x), w, groups, s)
     kept = kept or Operand.empty(0, x.shape[1], TILE, s.tile, x.device)
     return y, kept.codes, kept.scales
 
@@ -52,6 +54,8 @@ def _backward(
     s = resolve(config, dy.device)
     groups = ops.plan_groups(offs.contiguous(), len(dy), s.backend)
     regions = (None if dx_dtype is None else s.row, None if x_scales is None else s.row)
+    if numerics.observer:
+        numerics.observer.backward(Tokens(dy), w, groups, s, dx_dtype is not None, x_scales is not None)
     rowwise = colwise = None
     if any(regions):
         rowwise, colwise = ops.quantize_tokens(Tokens(dy), groups, *regions, s.rounding, s.backend)

@@ -130,6 +130,6 @@ def run_moe(layer, x, dy, forward=None):
     """Returns y and the gradients of x and of every parameter."""
     x = x.detach().requires_grad_()
     layer.zero_grad()
-    y = (forward or layer)(x)
+    y = (layer if forward is None else forward)(x)
     y.backward(dy)
     return y.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())

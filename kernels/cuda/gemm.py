@@ -73,7 +73,8 @@ def _multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Te
         blocks,
         *(a.tensor_map(TILE), b.tensor_map(halves * TILE // 2), result, a.scales, b.scales),
         *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, bias),
-        *(out, *strides, count, m, n, steps, band),
+        out,
+        *(*strides, count, m, n, steps, band),
     )
 
 

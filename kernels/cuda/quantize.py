@@ -11,7 +11,7 @@ from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, Tokens
 TOKENS = Entry("quantize.cu", "quantize_tokens", TILE_THREADS)
 MATRICES = Entry("quantize.cu", "quantize_matrices", TILE_THREADS)
 
-GATHER_BYTES = 16 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
+GATHER_BYTES = 6 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
 
 
 def _quantize_matrices(x: Tensor, region: Region, rounding: str, codes: Tensor, scales: Tensor, blocked: bool) -> None:

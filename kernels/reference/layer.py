@@ -31,13 +31,22 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return total.masked_fill_((rows == BAD_SLOT).any(1, keepdim=True), torch.nan).to(dtype)
 
 
+def activation(h: Tensor, row_weights: Tensor) -> Tensor:
+    gate, up = h.float().chunk(2, 1)
+    return (F.silu(gate) * up * row_weights[:, None]).to(h.dtype)
+
+
+def h_gradient(grad: Tensor, h: Tensor, row_weights: Tensor) -> Tensor:
+    gate, up = h.float().chunk(2, 1)
+    weighted, sigmoid, silu = grad * row_weights[:, None], gate.sigmoid(), F.silu(gate)
+    return torch.cat([weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu], 1).to(h.dtype)
+
+
 @register("swiglu", "torch", 0, tags=TAGS)
 def swiglu(
     h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
 ) -> Operand | None:
-    gate, up = h.float().chunk(2, 1)
-    activation = (F.silu(gate) * up * weights[slots, None]).to(h.dtype)
-    return ops.quantize_tokens(Tokens(activation), groups, region, None, rounding, backend)[0]
+    return ops.quantize_tokens(Tokens(activation(h, weights[slots])), groups, region, None, rounding, backend)[0]
 
 
 @register("swiglu_backward", "torch", 0, tags=TAGS)
@@ -52,11 +61,8 @@ def swiglu_backward(
     backend: str,
 ) -> SwigluGradients:
     gate, up = h.float().chunk(2, 1)
-    weight, sigmoid, silu = weights[slots, None], gate.sigmoid(), F.silu(gate)
-    weighted = grad * weight
-    dh = torch.cat([weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu], 1).to(h.dtype)
-    by_row = torch.where(in_use(groups), silu * up * grad, 0).sum(1)
-    rowwise, colwise = ops.quantize_tokens(Tokens(dh), groups, regions[0], regions[1], rounding, backend)
-    activation = Tokens((silu * up * weight).to(h.dtype))
-    _, again = ops.quantize_tokens(activation, groups, None, regions[2], rounding, backend)
+    by_row = torch.where(in_use(groups), F.silu(gate) * up * grad, 0).sum(1)
+    dh, a = Tokens(h_gradient(grad, h, weights[slots])), Tokens(activation(h, weights[slots]))
+    rowwise, colwise = ops.quantize_tokens(dh, groups, regions[0], regions[1], rounding, backend)
+    _, again = ops.quantize_tokens(a, groups, None, regions[2], rounding, backend)
     return SwigluGradients(rowwise, colwise, again, torch.empty_like(by_row).scatter_(0, slots.long(), by_row))

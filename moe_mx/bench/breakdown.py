@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,7 +15,8 @@ from moe_mx.kernels import ops, registry
 from moe_mx.kernels.operands import Groups
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     request: registry.Request
     arguments: tuple[Any, ...]
     bytes: int

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,7 @@ def _run_suite(suite: str, shapes: dict[str, Any], setup: Setup, loads: list[int
 
 
 def run(args: argparse.Namespace) -> int:
-    defaults = {"op": OPS, "layer": LAYERS, "sweep": SWEPT_LAYERS}
+    defaults: dict[str, Collection[str]] = {"op": OPS, "layer": LAYERS, "sweep": SWEPT_LAYERS}
     suites = defaults if args.suite == "all" else [args.suite]
     plan = {suite: {text: _shape(text, suite) for text in args.shape or defaults[suite]} for suite in suites}
     _check(args)

@@ -9,12 +9,9 @@ import pytest
 import torch
 import triton
 
-import moe_mx
-from moe_mx import Config
 from moe_mx.kernels import ops
 from moe_mx.kernels.cuda import compiler, driver
-from moe_mx.kernels.operands import Region, Tokens
-from tests.helpers import layer_problem, problem, run, run_layer
+from tests.kernels.cuda.exercise import exercise
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
@@ -34,22 +31,7 @@ def launched():
         patch.setattr(driver, "_launch", note)
         patch.setattr(driver, "multiprocessors", lambda device: 2)
         patch.setattr(ops, "arch_of", lambda device: "sm_90")
-        shared = Config("shared", backend="cuda")
-        run(*problem([100, 156], 256, 256, "cpu"), shared)
-        run(*problem([100, 156], 128, 128, "cpu", torch.float32), Config("strict", backend="cuda"))
-        run(*problem([100, 156], 37, 75, "cpu", torch.float16), Config("shared", wgrad="high", backend="cuda"))
-        for intermediate in (256, 72):
-            run_layer(*layer_problem(100, 256, intermediate, 3, 2, "cpu", shared))
-        x, w, dy, offs = problem([100, 156], 256, 256, "cpu")
-        bias, main_grad = torch.ones(2, 256, requires_grad=True), torch.zeros(w.shape).mT
-        y = moe_mx.grouped_mm(x, w.requires_grad_(), offs=offs, bias=bias, main_grad=main_grad, config=shared)
-        y.backward(dy)
-        codes, scales = (t[0] for t in ops.quantize(x[None], Region.ROW, "rceil", "cuda"))
-        groups = ops.plan_groups(offs, 256, "torch")
-        ops.quantize_tokens(Tokens(codes, scales), groups, Region.ROW, Region.ROW, "rceil", "cuda")
-        ops.to_blocked(scales[None], "cuda")
-        ops.to_blocked_groups(scales, groups, 0, "cuda")
-        ops.to_blocked_groups(scales.T, groups, 1, "cuda")
+        exercise("cpu")
     return kernels
 
 

@@ -1,0 +1,44 @@
+"""Calls that between them launch every CUDA kernel, on shapes that end inside a tile."""
+
+import torch
+
+import moe_mx
+from moe_mx import Config
+from moe_mx.kernels import ops
+from moe_mx.kernels.operands import Region, Tokens
+from tests.helpers import layer_problem, problem, run, run_layer
+
+SIZES = [44, 0, 1, 300, 129, 0]
+
+
+def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids):
+    """Returns the floats that come out."""
+
+    def drawn(k, n, dtype=torch.bfloat16, spare_rows=0):
+        *factors, offs = problem(SIZES, k, n, device, dtype, spare_rows)
+        return *factors, spoil_offsets(offs)
+
+    shared = Config("shared", backend="cuda")
+    results = [
+        *run(*drawn(392, 2824), shared),
+        *run(*drawn(136, 72, torch.float32, spare_rows=5), Config("strict", backend="cuda")),
+        *run(*drawn(37, 75, torch.float16), Config("shared", wgrad="high", backend="cuda")),
+    ]
+    for hidden, intermediate in ((264, 256), (77, 200)):
+        layer, x, index, weights, dy = layer_problem(201, hidden, intermediate, 3, 2, device, shared)
+        index[::5, 0] = 3
+        results += run_layer(layer, x, spoil_ids(index), weights, dy)
+
+    x, w, dy, offs = drawn(264, 136, spare_rows=130)
+    bias = torch.ones(len(SIZES), 136, device=device, requires_grad=True)
+    main_grad = torch.zeros(w.mT.shape, device=device).mT
+    moe_mx.grouped_mm(x, w.requires_grad_(), offs=offs, bias=bias, main_grad=main_grad, config=shared).backward(dy)
+
+    ops.quantize(w.detach()[:, 1:, 3:].mT, Region.BLOCK, "floor", "cuda")
+    codes, scales = (t[0] for t in ops.quantize(x[None], Region.ROW, "rceil", "cuda"))
+    groups = ops.plan_groups(offs, len(x), "cuda")
+    ops.quantize_tokens(Tokens(codes, scales), groups, Region.ROW, Region.ROW, "rceil", "cuda")
+    ops.to_blocked(scales[None], "cuda")
+    ops.to_blocked_groups(scales, groups, 0, "cuda")
+    ops.to_blocked_groups(scales.T, groups, 1, "cuda")
+    return [*results, bias.grad, main_grad]
