@@ -145,7 +145,7 @@ class Learner:
 
     @contextlib.contextmanager
     def _probe(self, metrics: dict[str, Any]) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), moe_mx.probe(self.task.model) as report:
+        with moe_mx.probe(self.task.model) as report:
             yield
         metrics["numerics"] = report
 

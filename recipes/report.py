@@ -47,7 +47,7 @@ class Report:
         if (numerics := row.pop("numerics", None)) is not None:
             self.say(f"numerics at step {row['step']}:\n{numerics}")
             # JSON has no infinity, which is the signal-to-noise ratio of an exact product.
-            row |= {f"numerics/{key}": v if math.isfinite(v) else None for key, v in numerics.as_dict().items()}
+            row |= {key: v if math.isfinite(v) else None for key, v in numerics.as_dict().items()}
         if "expert_load" in row:
             row["expert_load"] = [round(share, 6) for share in row["expert_load"]]
         self.file.write(json.dumps(row) + "\n")

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +60,14 @@ def test_rows_past_the_checkpoint_are_replaced_even_if_torn(tmp_path, capsys, ba
         file.write('{"step": 4, "loss": 9.0}\n{"step": 5, "lo')
     assert losses(train(tmp_path, *options)) == losses(whole)
     assert "resuming after step 3 of 6" in capsys.readouterr().out
+
+
+def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
+    """The folder is as the first release wrote it. It must never be written again."""
+    shutil.copytree(Path(__file__).parent / "run-format-1", tmp_path / "run")
+    rows = train(tmp_path, "--set", "model.hidden_size=4", "--set", "model.intermediate_size=8")
+    assert "resuming after step 2" in capsys.readouterr().out
+    assert [row["loss"] for row in rows[2:]] == pytest.approx([5.7435, 5.6778], rel=1e-3)
 
 
 def test_a_finished_run_is_left_alone_or_extended(tmp_path, capsys):

@@ -50,13 +50,14 @@ def assert_follows(rows, expected):
 
 
 def test_four_ranks_resume_on_one_and_on_two_that_lose_a_rank(tmp_path):
-    options = "--steps", 6, "--checkpoint-every", 1
+    options = "--steps", 6, "--checkpoint-every", 1, "--probe-every", 2
     alone = train(tmp_path, *options, out="alone")
     four = torchrun(4, "-m", "moe_mx", *arguments(tmp_path, *options, "--ep", 2, "--stop-after", 2, out="two"))
     assert four.stdout.count("kernels:") == 1 and "on CPU, 4 gloo ranks" in four.stdout
     begun = rows_of(tmp_path / "two")
     assert_follows(begun, alone[:2])
     assert begun[0]["loss"] == pytest.approx(alone[0]["loss"], rel=1e-5)
+    assert begun[1].keys() == alone[1].keys()
     assert begun[0]["expert_load"] == alone[0]["expert_load"]
 
     shutil.copytree(tmp_path / "two", tmp_path / "one")

@@ -79,6 +79,15 @@ def test_saving_memory_leaves_the_step_as_it_is(tmp_path, no_plot, options):
     assert saving[-1]["held_out_loss"] == pytest.approx(plain[-1]["held_out_loss"], rel=2e-3)
 
 
+def test_the_probe_is_logged_and_changes_no_loss(tmp_path, capsys, no_plot):
+    plain = train(tmp_path, "--micro-batch-size", 4, out="plain")
+    probed = train(tmp_path, "--micro-batch-size", 4, "--probe-every", 2)
+    assert losses(probed) == losses(plain) and capsys.readouterr().out.count("SNR dB") == 2
+    for product in ("forward", "dgrad", "wgrad"):
+        key = f"numerics/blocks.0.moe.experts.down_proj/{product}/snr_db"
+        assert [row["step"] for row in probed if key in row] == [2, 4] and 20 < probed[1][key] < 40
+
+
 def test_master_weights_sum_gradients_in_float32_and_keep_small_updates():
     model = torch.nn.Linear(1, 1)
     torch.nn.init.ones_(model.weight)
@@ -135,11 +144,16 @@ def test_wandb_gets_every_row(tmp_path):
     pytest.importorskip("wandb")
     homes = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "CACHE", "DATA")}
     python(
-        "-m", "moe_mx", *arguments(tmp_path, "--wandb"), WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **homes
+        "-m",
+        "moe_mx",
+        *arguments(tmp_path, "--wandb", "--probe-every", 4),
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
+        **homes,
     )
     (log,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     logged = log.read_bytes()
-    assert b"expert_load/3" in logged and b"tokens_per_second" in logged
+    assert b"expert_load/3" in logged and b"tokens_per_second" in logged and b"wgrad/snr_db" in logged
     assert all(repr(row["loss"]).encode() in logged for row in rows_of(tmp_path / "run"))
 
 
