@@ -37,6 +37,8 @@ class Region(Enum):
     ROW = (1, TILE)
     TILE = (TILE, TILE)
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and kernels are looked up by region on every call
+
 
 class Groups(NamedTuple):
     """Group offsets, checked and cut into chunks: runs of up to 128 rows that restart at each group's first row.

@@ -1,6 +1,7 @@
 """What the CUDA kernels' wrappers share."""
 
 import functools
+import math
 
 from torch import Tensor
 
@@ -15,8 +16,8 @@ cuda_kernel = functools.partial(register, backend="cuda", priority=20, archs=("s
 
 def in_vectors(x: Tensor) -> bool:
     """Whether x can be read eight values at a time, from aligned addresses."""
-    *outer, inner = x.stride()
-    return inner == 1 and not (x.shape[-1] % 8 or x.data_ptr() % 16 or any(stride % 8 for stride in outer))
+    strides = x.stride()
+    return strides[-1] == 1 and not (x.data_ptr() % 16 or math.gcd(x.shape[-1], *strides[:-1]) % 8)
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -119,22 +119,27 @@ def _encode(tensor: TensorMap) -> Any:
     return _checked(result, f"describe {tensor}")
 
 
-def _value(argument: Tensor | TensorMap | int | None) -> Any:
-    if isinstance(argument, int):
-        return argument
-    if argument is None:
-        return 0
-    return _encode(argument) if isinstance(argument, TensorMap) else argument.data_ptr()
-
-
 def _launch(entry: Entry, template: tuple[object, ...], index: int, grid: tuple[int, int], arguments: Any) -> None:
     cuda = _cuda()
     # A thread may have no context yet, or another GPU's.
-    _checked(cuda.cuCtxPushCurrent(_context(index)), "select the GPU")
+    result = cuda.cuCtxPushCurrent(_context(index))
+    if result[0]:
+        _checked(result, "select the GPU")
     try:
         function, types = _load(entry, template, index)
         stream = torch._C._cuda_getCurrentRawStream(index)
-        values = tuple(map(_value, arguments))
+        values = tuple(
+            [
+                each
+                if type(each) is int
+                else 0
+                if each is None
+                else _encode(each)
+                if type(each) is TensorMap
+                else each.data_ptr()
+                for each in arguments
+            ]
+        )
         result = cuda.cuLaunchKernel(
             function, *grid, 1, entry.threads, 1, 1, entry.shared_bytes, stream, (values, types), 0
         )

@@ -24,7 +24,7 @@ def launched():
     def note(entry, template, index, grid, arguments):
         for argument, kind in zip(arguments, driver.parameter_types(entry), strict=True):
             kinds = {None: driver.TensorMap, ctypes.c_void_p: torch.Tensor | None}
-            assert isinstance(argument, kinds.get(kind, int)), (entry, argument)
+            assert isinstance(argument, kinds[kind]) if kind in kinds else type(argument) is int, (entry, argument)
         kernels[driver.instance_name(entry, template)] = entry.file
 
     with pytest.MonkeyPatch.context() as patch:
