@@ -12,7 +12,7 @@ HIDDEN = 64
 
 
 class Model(nn.Module):
-    reentrant = None  # how to checkpoint activations, if at all
+    checkpointing = None  # the options of activation checkpointing, if it is on
 
     def __init__(self, experts=(4, 4), **options):
         super().__init__()
@@ -26,7 +26,7 @@ class Model(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         for block in self.blocks:
-            x = x + (block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant))
+            x = x + (block(x) if self.checkpointing is None else checkpoint(block, x, **self.checkpointing))
         return x
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import moe_mx
 from moe_mx import parallel
@@ -85,9 +87,10 @@ def test_an_idle_rank_has_zero_gradients(ranks, data, ep):
 @on_ranks
 def test_activation_checkpointing(ranks, data, chunks):
     reference = Model(balance="loss")
-    for reentrant in (False, True):
+    selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    for options in ({}, {"use_reentrant": True}, {"context_fn": selective}):
         model = copy.deepcopy(reference)
-        model.reentrant = reentrant
+        model.checkpointing = {"use_reentrant": False} | options
         model = distribute(model, data, 2, chunks=chunks)
         compare(model, reference, [50, 14, 0, 64][:ranks])
         assert torch.equal(blocks(model)[0].update_balance(), reference.blocks[0].update_balance())
