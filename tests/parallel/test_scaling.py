@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import moe_mx
+from scripts import scaling
+from tests.helpers import layer_problem
+from tests.parallel.ranks import bytes_sent, on_ranks, world_mesh
+
+
+def test_the_page_shows_what_the_script_computes():
+    page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text(encoding="utf-8")
+    assert all(table in page for table in scaling.tables(scaling.Links()))
+
+
+@pytest.mark.parametrize("ep", [1, 8, 64])
+def test_copies_match_random_routing(ep):
+    owners = torch.rand(4000, 64).topk(8).indices // (64 // ep)
+    assert scaling.copies(64, 8, ep) == pytest.approx(sum(len(set(row)) for row in owners.tolist()) / 4000, rel=0.01)
+
+
+@on_ranks
+def test_the_modelled_bytes_are_those_sent():
+    for wire in ("mxfp8", "bf16"):
+        layer, x, index, weights, dy = layer_problem(10, 96, 8, 4, 4, "cpu")
+        moe_mx.expert_parallel(layer, world_mesh(), wire=wire)
+        with bytes_sent() as sent:
+            layer(x.requires_grad_(), index, weights.requires_grad_()).backward(dy)
+        assert sum(sent[1:]) == 10 * 2 * scaling.bytes_of_a_copy(96, 4, wire == "mxfp8")
