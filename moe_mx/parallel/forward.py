@@ -80,6 +80,10 @@ class ShardedForward:
             raise ValueError(f"chunks is {self.placement.chunks}, but must be 1 for experts that are not fused")
         if not isinstance(local, Experts):
             return checks.compute_dtype(down, "down_proj", {})
+        for weight, _, main_grad in _projections(local):
+            if main_grad is not None:
+                shape: dict[str, int | None] = dict(zip(("local experts", "out", "in"), weight.shape, strict=True))
+                checks.check_main_grad(main_grad, shape, weight.device)
         return checks.compute_dtype(hidden, "hidden", dict(local.named_parameters()) if config_of(local) else {})
 
     # Message sizes depend on the data, so the compiler stops here.

@@ -35,7 +35,9 @@ def _bytes(rows: Tensor) -> Tensor:
 
 
 def _start(out: Tensor, rows: Tensor, received: list[int], sent: list[int], plan: Plan) -> dist.Work:
-    return dist.all_to_all_single(_bytes(out), _bytes(rows), received, sent, plan.placement.group, async_op=True)
+    work = dist.all_to_all_single(_bytes(out), _bytes(rows), received, sent, plan.placement.group, async_op=True)
+    assert work is not None
+    return work
 
 
 def dispatch(x: Tokens, extras: Sequence[Tensor], plan: Plan) -> Iterator[Arrival]:

@@ -90,6 +90,14 @@ def test_a_bad_call_on_one_rank(device):
             mistake() if dist.get_rank() else layer(x, index, weights)
         assert_same([layer(x, index, weights)], [expected])
 
+    layer.use_main_grad = True
+    for parameter in layer.parameters():
+        parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+    if dist.get_rank():
+        layer.down_proj.main_grad = torch.zeros(1, 32, 32, device=device)
+    with pytest.raises(ValueError, match=r"main_grad has shape \[1, 32, 32\], but must be \[local experts=2"):
+        layer(x, index, weights)
+
 
 @pytest.mark.parametrize("device", ["cpu", gpu("cuda")])
 @on_ranks
