@@ -48,8 +48,11 @@ def grouped_mm(x, w, dy, offs, scales, rounding="rceil", wgrad="mxfp8"):
 
 
 @torch.no_grad()
-def experts(x, index, weights, gate_up, down, dy, scales, rounding="rceil"):
-    """The fused layer, with its intermediates rounded to dy's dtype. Returns y, dx, dweights, dgate_up and ddown."""
+def experts(x, index, weights, gate_up, down, dy, scales, rounding="rceil", settle=None):
+    """The fused layer, with its intermediates rounded to dy's dtype. Returns y, dx, dweights, dgate_up and ddown.
+
+    `settle(product, rows, w)` may replace the last bits of each product `rows @ w` that is quantized again.
+    """
     row, tile = _quantizers(scales, rounding)
     y, dx, dweights, dgate_up, ddown = (
         torch.zeros(t.shape, dtype=torch.float64, device=t.device) for t in (x, x, weights, gate_up, down)
@@ -58,14 +61,18 @@ def experts(x, index, weights, gate_up, down, dy, scales, rounding="rceil"):
     def stored(t):
         return t.to(dy.dtype).double()
 
+    def inner(rows, w):
+        product = row(rows) @ tile(w.T).T
+        return stored(settle(product, rows, w) if settle else product)
+
     for e in range(len(gate_up)):
         token, choice = torch.where(index == e)
-        h = stored(row(x[token]) @ tile(gate_up[e]).T).requires_grad_()
+        h = inner(x[token], gate_up[e].T).requires_grad_()
         weight = weights[token, choice, None].double().requires_grad_()
         with torch.enable_grad():
             gate, up = h.chunk(2, 1)
             a = F.silu(gate) * up * weight
-        dh, dweight = torch.autograd.grad(a, (h, weight), stored(row(dy[token]) @ tile(down[e].T).T))
+        dh, dweight = torch.autograd.grad(a, (h, weight), inner(dy[token], down[e]))
         a, dh = stored(a), stored(dh)
         y.index_add_(0, token, stored(row(a) @ tile(down[e]).T))
         dx.index_add_(0, token, stored(row(dh) @ tile(gate_up[e].T).T))

@@ -32,6 +32,12 @@ def test_writes_figures_and_a_chart(device, suite, shape, results, tmp_path, cap
     assert ("grouped_wgrad" in capsys.readouterr().out) == (suite != "sweep")
 
 
+@pytest.mark.gpu
+def test_replays_graphs(tmp_path):
+    assert bench("layer", "--shape", "200,64,32,4,2", "--graphs", "--out", tmp_path, device="cuda") == 0
+    assert json.loads((tmp_path / "bench.json").read_text())["graphs"]
+
+
 def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
     real = measure.grouped_mm
     monkeypatch.setattr(measure, "grouped_mm", lambda *args, **kwargs: 1.1 * real(*args, **kwargs))
@@ -46,6 +52,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
         (["--shape", "64,64,64,0"], "must be m,k,n,experts"),
         (["--shape", "64,60,64,2"], "multiples of 8"),
         (["layer", "--shape", "64,64,64,2,3"], "more experts than there are"),
+        (["--graphs"], "--graphs needs a GPU"),
         (["--skew", 2], "--skew is 2.0"),
         (["sweep", "--loads", 0], "--loads holds 0"),
         (["--shape", "64,64,64,2", "--backend", "cuda"], "only on sm_90"),

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-peers", action="store_true", help="leave out torchao and DeepGEMM")
     add("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side (default: 0.6)")
+    add("--graphs", action="store_true", help="replay every side as a CUDA graph, which leaves the host's speed out")
     add("--device", default="cuda", choices=("cuda", "cpu"))
     add("--out", type=Path, help="a folder for bench.json and bench.png")
 
@@ -72,6 +73,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"--loads holds {min(args.loads)}, but each must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("torch finds no GPU. To try the command without one, pass --device cpu and a small --shape")
+    if args.graphs and args.device != "cuda":
+        raise UsageError("--graphs needs a GPU")
     if args.out:
         try:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -118,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
     suites = defaults if args.suite == "all" else [args.suite]
     plan = {suite: {text: _shape(text, suite) for text in args.shape or defaults[suite]} for suite in suites}
     _check(args)
-    clock = Clock(torch.device(args.device), args.seconds)
+    clock = Clock(torch.device(args.device), args.seconds, args.graphs)
     config = Config(scales=args.scales, backend=args.backend)
     setup = Setup(clock, config, args.skew, None if args.kernels == "off" else args.kernels, not args.no_peers)
     run: dict[str, Any] = {
@@ -127,6 +130,7 @@ def run(args: argparse.Namespace) -> int:
         "config": dataclasses.asdict(config),
         "skew": args.skew,
         "seconds": args.seconds,
+        "graphs": args.graphs,
         "ceilings": breakdown.ceilings(clock) if setup.kernels else {},
         "results": [],
     }

@@ -14,10 +14,14 @@ Step = Callable[[], object]
 
 @dataclass(frozen=True)
 class Clock:
-    """Runs work for `seconds`, and then, without a pause, times it for as long again."""
+    """Runs work for `seconds`, and then, without a pause, times it for as long again.
+
+    With `graphs`, `ms` times the replay of a CUDA graph, which leaves the host's speed out.
+    """
 
     device: torch.device
     seconds: float
+    graphs: bool = False
 
     def _mark(self) -> Any:
         if self.device.type != "cuda":
@@ -48,4 +52,9 @@ class Clock:
         return self._run(steps, rounds, rounds)
 
     def ms(self, step: Step) -> float:
+        if self.graphs:
+            step()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                step()
+            step = graph.replay
         return self.each_ms([step])[0]

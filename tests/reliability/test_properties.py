@@ -3,12 +3,23 @@
 import os
 
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
+import moe_mx
 from moe_mx import Config
 from tests import oracle
-from tests.helpers import LAYOUTS, assert_close, assert_matches_oracle, backends, layer_problem, problem, run, run_layer
+from tests.helpers import (
+    LAYOUTS,
+    assert_close,
+    assert_matches_oracle,
+    backends,
+    layer_problem,
+    offsets,
+    problem,
+    run,
+    run_layer,
+)
 
 CASES = int(os.environ.get("MOE_MX_CASES", "25"))
 SEED = int(os.environ.get("MOE_MX_SEED", "0"))
@@ -66,6 +77,17 @@ def test_grouped_mm(device, backend, sizes, spare_rows, k, n, dtype, layouts, ex
     scales=scale_modes,
     rounding=roundings,
 )
+@example(
+    tokens=41,
+    hidden=41,
+    intermediate=9,
+    experts=1,
+    k=1,
+    dtype=torch.float32,
+    layout=None,
+    scales="shared",
+    rounding="rceil",
+)
 def test_experts(device, backend, tokens, hidden, intermediate, experts, k, dtype, layout, scales, rounding):
     torch.manual_seed(hidden * intermediate)
     config = Config(scales, rounding, backend=backend)
@@ -73,7 +95,14 @@ def test_experts(device, backend, tokens, hidden, intermediate, experts, k, dtyp
     # Ids may repeat within a token, and some are the sentinel.
     index, weights = torch.randint(0, experts + 1, (tokens, k), device=device), torch.randn(tokens, k, device=device)
     results = run_layer(layer, *(laid_out(t, layout) for t in (x, index, weights, dy)))
-    expected = oracle.experts(x, index, weights, layer.gate_up_proj, layer.down_proj, dy, scales, rounding)
+
+    # One last bit of an inner product can move a code a whole step, which in a small layer outweighs any tolerance.
+    # So those products are checked on their own, and the oracle goes on from the back end's.
+    def settle(product, rows, w):
+        theirs = moe_mx.grouped_mm(rows, w[None], offs=offsets([len(rows)], device), config=config)
+        assert_close(theirs, product, what="an inner product")
+        return theirs
+
+    expected = oracle.experts(x, index, weights, layer.gate_up_proj, layer.down_proj, dy, scales, rounding, settle)
     for name, actual, wanted in zip(("y", "dx", "dweights", "dgate_up", "ddown"), results, expected, strict=True):
-        # On so few values, single codes that move a step weigh more than under LAYER_TOLERANCE.
-        assert_close(actual, wanted, 2.5e-2, name)
+        assert_close(actual, wanted, what=name)
