@@ -101,6 +101,7 @@ def start_ranks(device_type: str) -> Iterator[Ranks]:
         "nccl" if nccl else "gloo", store=store, rank=rank, world_size=size, device_id=device if nccl else None
     )
     control = dist.new_group(backend="gloo", timeout=PATIENCE)
+    assert isinstance(control, dist.ProcessGroup)
     yield Ranks(device, rank, size, control)
     # After an error, the other ranks may never get here; torchrun ends them.
     dist.barrier(control)
