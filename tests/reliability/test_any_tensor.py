@@ -112,6 +112,23 @@ def test_threads_on_their_own_streams(backend):
 
 
 @pytest.mark.gpu
+def test_another_context_than_the_tensors_is_left_current():
+    """What another current GPU looks like to the driver, on a machine with one."""
+    from cuda.bindings import driver
+
+    x = torch.randn(256, 256, device="cuda")
+    expected = moe_mx.quantize(x, backend="cuda").dequantize()
+    moe_mx.quantize(-x, backend="cuda")  # frees memory for the next call, with other bytes in it
+    failed, other = driver.cuCtxCreate(None, 0, driver.cuCtxGetDevice()[1])
+    try:
+        quantized = moe_mx.quantize(x, backend="cuda")
+        assert not failed and int(driver.cuCtxGetCurrent()[1]) == int(other)
+    finally:
+        driver.cuCtxDestroy(other)
+    assert torch.equal(quantized.dequantize(), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_another_gpu_than_the_current_one():
     inputs = problem([100, 156], 256, 256, "cuda:0")

@@ -147,6 +147,33 @@ def test_backward_can_run_twice_but_has_no_derivative(device):
             torch.autograd.grad(y, x, dy, create_graph=True)
 
 
+def test_other_ways_to_differentiate_raise():
+    x, w, _, offs = problem([3, 5], 16, 16, "cpu")
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: moe_mx.grouped_mm(x, w, offs=offs).sum())(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode AD"):
+        moe_mx.grouped_mm(torch.autograd.forward_ad.make_dual(x, x), w, offs=offs)
+
+
+@devices
+def test_results_may_be_changed_in_place(device):
+    layer, x, dy = moe_problem(100, device, balance="loss")
+    assert_same(run_moe(layer, x, dy, lambda x: layer(x).add_(x)), run_moe(layer, x, dy, lambda x: layer(x) + x))
+
+
+@gpu_backends
+def test_runs_under_deterministic_algorithms(backend):
+    """That mode also fills new tensors with NaN, so this finds any read of memory that no kernel wrote."""
+    inputs = layer_problem(300, 160, 200, 5, 2, "cuda", Config(backend=backend))
+    inputs[2][::3, 0] = 5
+    expected = run_layer(*inputs)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same(run_layer(*inputs), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @gpu_backends
 @pytest.mark.parametrize("options", [{}, {"scales": "strict"}, {"wgrad": "high"}])
 def test_no_host_sync(backend, options):
