@@ -119,13 +119,18 @@ class Router(nn.Module):
         """Returns x, tied to this batch's balancing: see `OnBackward`."""
         ids = index.flatten()
         counts = ids.new_zeros(self.num_experts).scatter_add(0, ids, torch.ones_like(ids))
-        aux_loss = None
-        if self.balance == "loss":
-            # The Switch Transformer loss: 1 when loads are even, E when one expert takes everything.
-            tokens = max(index.shape[0], 1)
-            share, mean_score = counts / (tokens * self.top_k), _normalized(scores).sum(0) / tokens
-            aux_loss = self.balance_rate * self.num_experts * (share * mean_score).sum()
+        aux_loss = self._aux_loss(counts, scores) if self.balance == "loss" else None
         return OnBackward.apply(x, aux_loss, counts, self.load)
+
+    def _aux_loss(self, counts: Tensor, scores: Tensor) -> Tensor:
+        """The Switch Transformer loss, 1 when loads are even and E when one expert takes all, times the rate."""
+        share, mean_score = self._means(counts, _normalized(scores))
+        return self.balance_rate * self.num_experts * (share * mean_score).sum()
+
+    def _means(self, counts: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each expert's share of the batch's slots, and its mean score."""
+        tokens = max(scores.shape[0], 1)
+        return counts / (tokens * self.top_k), scores.sum(0) / tokens
 
     @torch.no_grad()
     def update_balance(self) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from moe_mx import parallel
 from moe_mx.cli import UsageError
+from moe_mx.parallel.agreement import gather
 
 T = TypeVar("T")
 
@@ -68,10 +69,7 @@ class Ranks:
         return result
 
     def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.control is not None:
-            dist.all_gather_object(values, value, self.control)
-        return values
+        return [value] if self.control is None else list(gather(value, self.control).values())
 
 
 def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_mx.parallel.ddp import hide_from_ddp
-from moe_mx.router import OnBackward, Router, _normalized
+from moe_mx.router import Router
 
 
 class PooledRouter(Router):
@@ -13,17 +13,11 @@ class PooledRouter(Router):
 
     group: dist.ProcessGroup
 
-    def track(self, x: Tensor, index: Tensor, scores: Tensor) -> Tensor:
-        if self.balance != "loss":
-            return super().track(x, index, scores)
-        ids = index.flatten()
-        counts = ids.new_zeros(self.num_experts).scatter_add(0, ids, torch.ones_like(ids))
+    def _means(self, counts: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         total = self._sum(counts)
         slots = total.sum().clamp(min=1)
         # Gradients are averaged over the ranks, so each contributes its part of the mean score that many times.
-        mean_score = _normalized(scores).sum(0) * (self.group.size() * self.top_k / slots)
-        aux_loss = self.balance_rate * self.num_experts * (total / slots * mean_score).sum()
-        return OnBackward.apply(x, aux_loss, counts, self.load)
+        return total / slots, scores.sum(0) * (self.group.size() * self.top_k / slots)
 
     def update_balance(self) -> Tensor:
         self.load.copy_(self._sum(self.load))
