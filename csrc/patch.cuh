@@ -143,7 +143,7 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
     u8* next = to.codes + patch_row() * to.pitch + patch_column();
     const int lines = patch_column() < to.depth ? to.lines - patch_row() : 0;
     const auto store = [&](int i, uint2 codes) {
-            if (i < lines) __stcs(reinterpret_cast<uint2*>(next), codes);  // leaves L2 to the inputs
+      if (i < lines) __stcs(reinterpret_cast<uint2*>(next), codes);  // leaves L2 to the inputs
       next += to.pitch;
     };
     __syncthreads();  // an earlier call may still be reading shared memory
