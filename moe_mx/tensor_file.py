@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from moe_mx.files import replacing
+
 KEY = "moe_mx.MXTensor"
 VERSION = 1
 
@@ -19,18 +20,11 @@ VERSION = 1
 def write(path: str | os.PathLike[str], data: Tensor, scales: Tensor, facts: Mapping[str, object]) -> None:
     tensors = {"data": data.cpu().contiguous(), "scales": scales.cpu().contiguous()}
     content = save(tensors, {KEY: json.dumps({"version": VERSION, **facts})})
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with replacing(Path(path).resolve()) as draft:
+            draft.write_bytes(content)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from moe_mx.cli import UsageError
-from moe_mx.recipes.files import replacing
+from moe_mx.files import replacing
 from moe_mx.recipes.text import documents, text_of
 
 HELD_OUT_EVERY = 20  # one sequence in 20 is never trained on
@@ -55,15 +55,16 @@ def tokenize(files: Sequence[Path], encoder: Encoder, path: Path) -> str:
         pass  # It is only a cache.
     index.unlink(missing_ok=True)
     digest = hashlib.sha256()
-    with replacing(path) as out, tqdm(desc="reading", unit="token", unit_scale=True, delay=2, leave=False) as bar:
+    bar = tqdm(desc="reading", unit="token", unit_scale=True, delay=2, leave=False)
+    with bar, replacing(path, sole_writer=True) as draft, draft.open("wb") as out:
         for file in files:
             for document in documents(file, encoder.render):
                 for tokens in encoder.encode(document):
                     out.write(tokens)
                     digest.update(tokens)
                     bar.update(len(tokens) // np.dtype(encoder.dtype).itemsize)
-    with replacing(index) as out:
-        out.write(json.dumps({"sources": sources, "bytes": path.stat().st_size, "sha256": digest.hexdigest()}).encode())
+    with replacing(index, sole_writer=True) as draft:
+        draft.write_text(json.dumps({"sources": sources, "bytes": path.stat().st_size, "sha256": digest.hexdigest()}))
     return digest.hexdigest()
 
 

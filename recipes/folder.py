@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 
 from moe_mx.cli import UsageError
-from moe_mx.recipes.files import replacing
+from moe_mx.files import replacing
 from moe_mx.recipes.text import open_text
 
 FORMAT = 1
@@ -67,8 +67,8 @@ def read_run(out: Path) -> dict[str, Any] | None:
 
 
 def write_run(out: Path, run: dict[str, Any]) -> None:
-    with replacing(out / RUN) as file:
-        file.write(json.dumps({"format": FORMAT} | run, indent=2).encode() + b"\n")
+    with replacing(out / RUN, sole_writer=True) as draft:
+        draft.write_bytes(json.dumps({"format": FORMAT} | run, indent=2).encode() + b"\n")
 
 
 def differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
@@ -108,5 +108,5 @@ def read_metrics(path: Path) -> list[Row]:
 def rewind_metrics(path: Path, step: int) -> None:
     """Drops the rows after `step`, which a resumed run is about to write again."""
     rows = read_metrics(path) if path.exists() else []
-    with replacing(path) as file:
+    with replacing(path, sole_writer=True) as draft, draft.open("wb") as file:
         file.writelines(json.dumps(row).encode() + b"\n" for row in rows if row["step"] <= step)

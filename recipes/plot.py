@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_mx.recipes.files import replacing
+from moe_mx.files import replacing
 from moe_mx.recipes.folder import Row
 
 POINTS = 200  # a longer curve is drawn as the means of this many stretches
@@ -48,6 +48,6 @@ def plot_losses(groups: Mapping[str, Sequence[Sequence[Row]]], path: Path) -> bo
     # Names are set afterwards so that they stay text: a legend drops "_run" and typesets "$run$".
     for text, name in zip(training.legend(handles, ["run"] * len(handles)).get_texts(), groups, strict=True):
         text.set(text=name, parse_math=False)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)
+    with replacing(path, sole_writer=True) as draft:
+        figure.savefig(draft, format=path.suffix[1:] or "png", dpi=110)
     return True

@@ -3,13 +3,12 @@
 An entry is named by the hash of all that went into it, and holds the hash of its contents and then the contents.
 """
 
-import contextlib
 import hashlib
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from moe_mx.files import replacing
 from moe_mx.kernels.registry import warn_once
 
 VERSION = "v1"
@@ -34,14 +33,11 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, contents: bytes) -> None:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(contents).digest() + contents)
-        partial.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(contents).digest() + contents)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         warn_once(
             "unwritable cache",
             f"cannot write to the kernel cache in {path.parent} ({error.strerror}), so each process will compile "

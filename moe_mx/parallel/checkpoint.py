@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from moe_mx.files import replacing
 from moe_mx.parallel import optimizer_state
 from moe_mx.parallel.agreement import is_distributed, together
 from moe_mx.parallel.planners import Held, LoadPieces, SavePieces, held
@@ -95,15 +96,11 @@ def export(folder: StrPath, file: StrPath) -> None:
         if name.startswith(MODEL)
     }
     _read(reader, _pieces(named, {}))
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        write_file(draft, named, {"format": "pt"})
-        draft.replace(file)
+        with replacing(file) as draft:
+            write_file(draft, named, {"format": "pt"})
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"cannot write {file}: {error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _named_tensors(model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:

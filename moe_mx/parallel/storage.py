@@ -38,6 +38,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from moe_mx.files import sync
+
 T = TypeVar("T")
 
 FORMAT, VERSION = "moe_mx.checkpoint", 1
@@ -50,22 +52,13 @@ class CheckpointError(RuntimeError):
     """A checkpoint cannot be written, cannot be read, or does not fit the model."""
 
 
-def _sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_file(path: Path, tensors: dict[str, Tensor], header: dict[str, str]) -> None:
     # safetensors ignores the umask, and would leave a file that only its owner can read.
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, header)
     path.chmod(mode)
-    _sync(path)
+    sync(path)
 
 
 def _done(result: T) -> Future[T]:
@@ -144,11 +137,11 @@ class Writer(StorageWriter):
         draft = self.folder / self.shards / INDEX
         draft.write_text(json.dumps(index), encoding="utf-8")
         for path in (draft, draft.parent, self.folder):
-            _sync(path)
+            sync(path)
         if unseen := [file for file in files.values() if not (draft.parent / file).exists()]:
             raise CheckpointError(f"rank 0 does not see {unseen[0]}: the folder must be shared by all ranks")
         draft.replace(self.folder / INDEX)
-        _sync(self.folder)
+        sync(self.folder)
         self._remove_shards(keep=self.shards)
 
     def _remove_shards(self, keep: str | None) -> None:
