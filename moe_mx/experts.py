@@ -45,6 +45,11 @@ def _transposed(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.mT
 
 
+def runs_fused(up: ExpertWeights, down: ExpertWeights, config: Config, activation: Callable[[Tensor], Tensor]) -> bool:
+    """SwiGLU without biases runs fused. Anything else, and wgrad="high", runs as two `grouped_mm`."""
+    return activation is swiglu and up.bias is None and down.bias is None and config.wgrad == "mxfp8"
+
+
 def run_experts(
     hidden: Tensor,
     top_k_index: Tensor,
@@ -54,14 +59,11 @@ def run_experts(
     config: Config,
     activation: Callable[[Tensor], Tensor] = swiglu,
 ) -> Tensor:
-    """`Experts.forward` on any weights. `activation` maps the first projection's rows to the second's.
-
-    SwiGLU without biases runs fused. Anything else, and wgrad="high", runs as two `grouped_mm`.
-    """
+    """`Experts.forward` on any weights. `activation` maps the first projection's rows to the second's."""
     check_expert_inputs(hidden, top_k_index, top_k_weights, up.weight)
     dtype = checks.compute_dtype(hidden, "hidden", {"gate_up_proj": up.weight, "down_proj": down.weight})
     experts, width, hidden_size = up.weight.shape
-    fused = activation is swiglu and up.bias is None and down.bias is None and config.wgrad == "mxfp8"
+    fused = runs_fused(up, down, config, activation)
     shape = {"experts": experts, "hidden_size": hidden_size, "intermediate_size": width // 2 if fused else None}
     checks.check_tensor("down_proj", down.weight, shape, device=hidden.device)
     for projection in (up, down):

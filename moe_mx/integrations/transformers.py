@@ -11,7 +11,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
 
 from moe_mx.config import DEFAULT, Config
-from moe_mx.experts import ExpertWeights, run_experts, swiglu
+from moe_mx.experts import ExpertWeights, run_experts, runs_fused, swiglu
 from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle, is_transposed
 
 NAME = "moe_mx"
@@ -76,9 +76,7 @@ ExpertsInterface.register(NAME, experts_forward)
 
 
 def describe_experts(module: Any) -> str:
-    if _activation(module) is swiglu and not module.has_bias and module.moe_mx_config.wgrad == "mxfp8":
-        return "fused SwiGLU experts"
-    return "experts as two grouped GEMMs"
+    return "fused SwiGLU experts" if runs_fused(*expert_weights(module)) else "experts as two grouped GEMMs"
 
 
 class LayerConfig:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode, resolve
-from moe_mx.experts import Experts, ExpertWeights, check_expert_inputs, swiglu
+from moe_mx.experts import Experts, ExpertWeights, check_expert_inputs, runs_fused, swiglu
 from moe_mx.integrations.adapter import is_transposed
 from moe_mx.integrations.conversion import expert_weights, runs_in_mxfp8
 from moe_mx.parallel.fused import Options, ShardedFusedExperts
@@ -27,12 +27,11 @@ def config_of(module: Any) -> Config | None:
 def is_fused(module: nn.Module) -> bool:
     """Whether the module, unsharded, runs as the fused layer."""
     config = config_of(module)
-    if config is None or config.wgrad != "mxfp8":
-        return False
     if isinstance(module, Experts):
-        return True
+        up, down = ExpertWeights(module.gate_up_proj), ExpertWeights(module.down_proj)
+        return config is not None and runs_fused(up, down, config, swiglu)
     arguments = expert_weights(module)
-    return arguments is not None and arguments[3] is swiglu and arguments[0].bias is arguments[1].bias is None
+    return arguments is not None and runs_fused(*arguments)
 
 
 def _projections(module: nn.Module) -> tuple[ExpertWeights, ExpertWeights]:
