@@ -8,14 +8,10 @@ from torch import Tensor
 
 from moe_mx.kernels import archs, ops, registry
 from moe_mx.kernels.matrices import NO_SCALES, SIZES_OF_16, SOME_E4M3, TENSOR_SCALES, Matrix, finish
-from moe_mx.kernels.operands import Groups, Operand
+from moe_mx.kernels.operands import Groups, Operand, aligned
 from moe_mx.kernels.reference.groups import in_use
 
 register = partial(registry.register, backend="aten", priority=15, proven=archs.PROVEN)
-
-
-def _aligned(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
 @register("scaled_mm", archs=archs.BF16, needs=(NO_SCALES,))
@@ -31,10 +27,10 @@ def mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: t
 @register("scaled_mm", archs=archs.FP8, needs=(TENSOR_SCALES, SIZES_OF_16, SOME_E4M3))
 def scaled_mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     assert a.scales is not None and b.scales is not None
-    scale_a = _aligned(a.scales) if alpha is None else a.scales * alpha
-    multiply = partial(torch._scaled_mm, _aligned(a.data), _aligned(b.data).T, scale_a, _aligned(b.scales))
+    scale_a = aligned(a.scales) if alpha is None else a.scales * alpha
+    multiply = partial(torch._scaled_mm, aligned(a.data), aligned(b.data).T, scale_a, aligned(b.scales))
     if bias is None or bias.dtype == dtype != torch.float32:
-        return multiply(bias=None if bias is None else _aligned(bias), out_dtype=dtype)
+        return multiply(bias=None if bias is None else aligned(bias), out_dtype=dtype)
     return finish(multiply(out_dtype=torch.float32), None, bias, dtype)
 
 

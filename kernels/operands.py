@@ -30,6 +30,11 @@ def max_chunks(rows: int, num_groups: int) -> int:
     return (rows + (TILE - 1) * num_groups) // TILE
 
 
+def aligned(x: Tensor) -> Tensor:
+    """A contiguous x at a multiple of 16 bytes. Only a view into someone else's buffer needs the copy."""
+    return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
+
+
 class Region(Enum):
     """The rows x depth of an operand that share one scale."""
 

@@ -20,10 +20,5 @@ def in_vectors(x: Tensor) -> bool:
     return strides[-1] == 1 and not (x.data_ptr() % 16 or math.gcd(x.shape[-1], *strides[:-1]) % 8)
 
 
-def aligned(x: Tensor) -> Tensor:
-    """A contiguous x at a multiple of 16 bytes. Only a view into someone else's buffer needs the copy."""
-    return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
-
-
 def parts(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
     return (None, None) if operand is None else (operand.codes, operand.scales)

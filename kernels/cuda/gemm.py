@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels.cuda import driver, tiling
-from moe_mx.kernels.cuda.common import TILE_THREADS, aligned, cuda_kernel, in_vectors
+from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, ceil_div
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned, ceil_div
 from moe_mx.kernels.registry import SHARED
 
 GEMM = Entry("gemm.cu", "gemm", 384, 227 * 1024)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.cuda.common import TILE_THREADS, aligned, cuda_kernel, in_vectors, parts
+from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors, parts
 from moe_mx.kernels.cuda.driver import Entry, launch
-from moe_mx.kernels.operands import TILE, Groups, Operand, Region, Routing, SwigluGradients, ceil_div, round_up
+from moe_mx.kernels.operands import TILE, Groups, Operand, Region, Routing, SwigluGradients, aligned, ceil_div, round_up
 
 COUNT_SLOTS = Entry("routing.cu", "count_slots", 256)
 PLACE_SLOTS = Entry("routing.cu", "place_slots", 256)

@@ -62,7 +62,9 @@ def swiglu_backward(
 ) -> SwigluGradients:
     gate, up = h.float().chunk(2, 1)
     by_row = torch.where(in_use(groups), F.silu(gate) * up * grad, 0).sum(1)
-    dh, a = Tokens(h_gradient(grad, h, weights[slots])), Tokens(activation(h, weights[slots]))
+    row_weights, again = weights[slots], None
+    dh = Tokens(h_gradient(grad, h, row_weights))
     rowwise, colwise = ops.quantize_tokens(dh, groups, regions[0], regions[1], rounding, backend)
-    _, again = ops.quantize_tokens(a, groups, None, regions[2], rounding, backend)
+    if regions[2]:
+        _, again = ops.quantize_tokens(Tokens(activation(h, row_weights)), groups, None, regions[2], rounding, backend)
     return SwigluGradients(rowwise, colwise, again, torch.empty_like(by_row).scatter_(0, slots.long(), by_row))
