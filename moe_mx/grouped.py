@@ -17,22 +17,40 @@ from moe_mx.tensor import MXTensor
 
 
 def _forward(
-    x: Tensor, w: Tensor, offs: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_x: bool, config: str
+    x: Tensor,
+    x_scales: Tensor | None,
+    w: Tensor,
+    w_scales: Tensor | None,
+    offs: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    keep_x: bool,
+    config: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns y and, if `keep_x`, the codes and scales of x for wgrad."""
+    """Returns y and, if `keep_x`, the codes and scales of x for wgrad. x and w are floats, or codes with scales."""
     s = resolve(config, x.device)
     checks.check_offset_values(offs, len(x))
     groups = ops.plan_groups(offs.contiguous(), len(x), s.backend)
-    rowwise, kept = ops.quantize_tokens(Tokens(x), groups, s.row, s.tile if keep_x else None, s.rounding, s.backend)
-    y = project(rowwise, w, groups, dtype, s, None if bias is None else bias.float().contiguous())
-    if numerics.observer:
-        numerics.observer.forward(Tokens(x), w, groups, s)
+    # Codes pass through the quantizer to reach the grouped layout. Under rceil that changes no value.
+    tokens, rounding = (Tokens(x), s.rounding) if x_scales is None else (Tokens(x, x_scales.contiguous()), "rceil")
+    rowwise, kept = ops.quantize_tokens(tokens, groups, s.row, s.tile if keep_x else None, rounding, s.backend)
+    y = project(rowwise, w, groups, dtype, s, None if bias is None else bias.float().contiguous(), w_scales)
+    if numerics.observer and x_scales is None and w_scales is None:
+        numerics.observer.forward(tokens, w, groups, s)
     kept = kept or Operand.empty(0, x.shape[1], TILE, s.tile, x.device)
     return y, kept.codes, kept.scales
 
 
 def _forward_fake(
-    x: Tensor, w: Tensor, offs: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_x: bool, config: str
+    x: Tensor,
+    x_scales: Tensor | None,
+    w: Tensor,
+    w_scales: Tensor | None,
+    offs: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    keep_x: bool,
+    config: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     chunks = max_chunks(x.shape[0], w.shape[0]) if keep_x else 0
     kept = Operand.empty(chunks, x.shape[1], TILE, Region.BLOCK, x.device)
@@ -115,7 +133,7 @@ class GroupedMM(torch.autograd.Function):
         wgrad: str | None,
         config: str,
     ) -> Tensor:
-        y, codes, scales = forward_op(x, w, offs, bias, dtype, wgrad == "mxfp8", config)
+        y, codes, scales = forward_op(x, None, w, None, offs, bias, dtype, wgrad == "mxfp8", config)
         if wgrad == "mxfp8":
             ctx.save_for_backward(codes, scales, w, offs)
         else:
@@ -147,7 +165,7 @@ class PrequantizedMM(torch.autograd.Function):
         config = prequantized.config_for(x, w, config)
         parts = *prequantized.parts_of(x), *prequantized.parts_of(w, "tile" if config.scales == "shared" else None)
         ctx.main_grad, ctx.x_dtype, ctx.config = main_grad, x.dtype if isinstance(x, Tensor) else None, encode(config)
-        y, codes, scales = prequantized.forward_op(*parts, offs, bias, dtype, wgrad == "mxfp8", ctx.config)
+        y, codes, scales = forward_op(*parts, offs, bias, dtype, wgrad == "mxfp8", ctx.config)
         if isinstance(w, MXTensor):
             ctx.layout = w.dim, w.format, w.length
             ctx.save_for_backward(w.data.view(torch.uint8), w.scales.view(torch.uint8), offs)

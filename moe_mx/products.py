@@ -5,17 +5,25 @@ from torch import Tensor
 
 from moe_mx.config import Settings
 from moe_mx.kernels import ops
+from moe_mx.kernels.dense_mx import as_operand
 from moe_mx.kernels.operands import Groups, Operand
 from moe_mx.weight_cache import quantized_weights
 
 
 def project(
-    x: Operand | None, w: Tensor, groups: Groups, dtype: torch.dtype, settings: Settings, bias: Tensor | None = None
+    x: Operand | None,
+    w: Tensor,
+    groups: Groups,
+    dtype: torch.dtype,
+    s: Settings,
+    bias: Tensor | None = None,
+    w_scales: Tensor | None = None,
 ) -> Tensor:
-    """x_e w_e + bias_e for each expert. Given dy and `w.mT`, this is dgrad."""
+    """x_e w_e + bias_e for each expert. Given dy and `w.mT`, this is dgrad. With `w_scales`, w holds codes."""
     assert x is not None
     out = w.new_empty((groups.rows, w.shape[2]), dtype=dtype)
-    ops.grouped_gemm(x, quantized_weights(w.mT, settings), groups, bias, out, settings.backend)
+    weights = quantized_weights(w.mT, s) if w_scales is None else as_operand(w.mT, w_scales.mT, s.tile, s.backend)
+    ops.grouped_gemm(x, weights, groups, bias, out, s.backend)
     return out
 
 

@@ -167,3 +167,13 @@ def test_opcheck(device, wgrad):
     assert len(calls) == (6 if wgrad == "mxfp8" else 5)
     for op, args in calls.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@devices
+def test_opcheck_with_quantized_operands(device):
+    x, w, _, offs = problem([20, 0, 30], 64, 24, device)
+    with OurCalls() as ours:
+        moe_mx.grouped_mm(moe_mx.quantize(x), moe_mx.quantize(w, -2), offs=offs)
+    assert torch.ops.moe_mx._grouped_mm.default in dict(ours.calls)
+    for op, args in dict(ours.calls).items():
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
