@@ -78,6 +78,12 @@ DEVICE uint4 load_vector(const void* address, bool wanted) {
   return v;
 }
 
+// Starts to bring `count` values into L2, a line of 128 bytes at a time.
+template <class T>
+DEVICE void prefetch(const T* values, int count) {
+  for (int i = 0; i < count; i += 128 / sizeof(T)) asm volatile("prefetch.global.L2 [%0];" ::"l"(values + i));
+}
+
 DEVICE u32 dynamic_shared_memory() {
   extern __shared__ __align__(1024) u8 memory[];
   return __cvta_generic_to_shared(memory);

@@ -48,6 +48,21 @@ struct Turn {
   }
 };
 
+// Blocks that hold three tiles are too few to keep memory busy, so each fetches a later one's inputs while it
+// quantizes. It looks 12 MB ahead: twice as far, they leave L2 before they are used.
+template <class T>
+constexpr u32 BLOCKS_AHEAD = (12 << 20) / (3 * TILE * TILE * sizeof(T));
+
+template <class T>
+DEVICE void prefetch_inputs(const T* grad, const T* h, Chunk chunk, int tile, int width) {
+  const int row = threadIdx.x % TILE, column = tile * TILE;
+  if (row >= chunk.rows || column >= width) return;
+  const i64 start = i64(chunk.first_row + row) * width;
+  const int count = min(TILE, width - column);
+  prefetch(h + 2 * start + threadIdx.x / TILE * width + column, count);
+  if (threadIdx.x < TILE) prefetch(grad + start + column, count);
+}
+
 // Writes dh rowwise and colwise, the activation colwise, and each tile's part of the weights' gradients,
 // to `partial_dweights` [tiles of the width, slots].
 template <class T, bool PAIRED, Region ROWWISE, Region COLWISE, Region ACTIVATION>
@@ -55,10 +70,10 @@ __global__ __launch_bounds__(TILE_THREADS, resident_blocks<T>(3))
 void swiglu_backward(const T* grad, const T* h, const float* weights, const int* slots, const Chunk* chunks,
                      u8* row_codes, u8* row_scales, u8* column_codes, u8* column_scales, u8* activation_codes,
                      u8* activation_scales, float* partial_dweights, int slot_count, int width, int rceil) {
-  __shared__ float row_weights[TILE], row_dweights[TILE];
-  const Turn<PAIRED> turn(blockIdx.x, width);
+  __shared__ float row_weights[TILE], dweights[TILE][17];  // 16 patches a row, and one more against bank conflicts
+  const Turn<PAIRED> turn(blockIdx.x, width), later(min(blockIdx.x + BLOCKS_AHEAD<T>, gridDim.x - 1), width);
   const int gate_tiles = ceil_div(width, TILE), dh_tiles = ceil_div(2 * width, TILE);
-  const Chunk chunk = chunks[turn.chunk];
+  const Chunk chunk = chunks[turn.chunk], later_chunk = chunks[later.chunk];
   const int dh_column = turn.tile * TILE + patch_column();
   const bool of_up = !PAIRED && dh_column >= width, all_of_up = !PAIRED && turn.tile >= gate_tiles;
   const int row = chunk.first_row + patch_row(), column = of_up ? dh_column - width : dh_column;
@@ -83,6 +98,7 @@ void swiglu_backward(const T* grad, const T* h, const float* weights, const int*
       UNROLL for (int j = 0; j < 8; ++j) dup[j] = third[i][j] * (first[i][j] * sigmoid(first[i][j]) * weight_of(i));
       first[i] = Eight<T>::of(dup);
     }
+    prefetch_inputs(grad, h, later_chunk, later.tile, width);
   } else {
     UNROLL for (int i = 0; i < 8; ++i) {
       const float weight = weight_of(i);
@@ -98,14 +114,17 @@ void swiglu_backward(const T* grad, const T* h, const float* weights, const int*
       first[i] = Eight<T>::of(dh);
       second[i] = Eight<T>::of(dup);
       third[i] = of_up ? Eight<T>{} : Eight<T>::of(activation);
-      if (of_up) dweight = 0;
-      UNROLL for (int lane = 1; lane < 16; lane *= 2) dweight += __shfl_xor_sync(ALL_LANES, dweight, lane);
-      if (patch_column() == 0) row_dweights[patch_row() + i] = dweight;
+      dweights[patch_row() + i][patch_column() / 8] = of_up ? 0.0f : dweight;
     }
+    prefetch_inputs(grad, h, later_chunk, later.tile, width);
     const Target target = colwise_target(activation_codes, activation_scales, turn.chunk, turn.tile, width);
     write_quantized<ACTIVATION, true>(third, target, rceil);
     if constexpr (ACTIVATION == Region::NONE) __syncthreads();
-    if (slot >= 0) partial_dweights[i64(turn.tile) * slot_count + slot] = row_dweights[threadIdx.x];
+    if (slot >= 0) {
+      float sum = 0;
+      UNROLL for (int patch = 0; patch < 16; ++patch) sum += dweights[threadIdx.x][patch];
+      partial_dweights[i64(turn.tile) * slot_count + slot] = sum;
+    }
   }
 
   const auto write_dh = [&](const Patch<T>& dh, int tile) {
