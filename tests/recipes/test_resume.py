@@ -62,6 +62,15 @@ def test_rows_past_the_checkpoint_are_replaced_even_if_torn(tmp_path, capsys, ba
     assert "resuming after step 3 of 6" in capsys.readouterr().out
 
 
+@pytest.mark.gpu
+def test_a_run_on_the_gpu_resumes_to_the_same_losses(tmp_path, capsys):
+    options = "--device", "cuda", "--steps", 6
+    whole = train(tmp_path, *options, out="whole")
+    assert len(train(tmp_path, *options, "--stop-after", 3)) == 3
+    assert losses(train(tmp_path, *options)) == losses(whole)
+    assert "resuming after step 3 of 6" in capsys.readouterr().out
+
+
 def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
     """The folder is as the first release wrote it. It must never be written again."""
     shutil.copytree(Path(__file__).parent / "run-format-1", tmp_path / "run")
