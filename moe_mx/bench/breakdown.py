@@ -73,6 +73,7 @@ def time_calls(calls: list[Call], clock: Clock, alone: bool) -> list[dict[str, A
 
 def ceilings(clock: Clock) -> dict[str, float]:
     """The card's copy bandwidth, and the rate of its vendor's dense FP8 GEMM if it has one."""
+    clock = Clock(clock.device, clock.seconds)  # replayed from a CUDA graph, a copy is a fifth slower
     on_gpu = clock.device.type == "cuda"
     source = torch.randn((16384, 16384) if on_gpu else (2048, 2048), device=clock.device, dtype=torch.bfloat16)
     rates = {"TB/s": 2 * source.nbytes / 1e9 / clock.ms(functools.partial(torch.empty_like(source).copy_, source))}
