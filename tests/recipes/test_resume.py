@@ -64,6 +64,7 @@ def test_rows_past_the_checkpoint_are_replaced_even_if_torn(tmp_path, capsys, ba
 
 @pytest.mark.gpu
 def test_a_run_on_the_gpu_resumes_to_the_same_losses(tmp_path, capsys):
+    """The sequences fit one block of attention, so its backward sums in a fixed order."""
     options = "--device", "cuda", "--steps", 6
     whole = train(tmp_path, *options, out="whole")
     assert len(train(tmp_path, *options, "--stop-after", 3)) == 3
