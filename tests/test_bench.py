@@ -33,8 +33,9 @@ def test_writes_figures_and_a_chart(device, suite, shape, results, tmp_path, cap
 
 
 @pytest.mark.gpu
-def test_replays_graphs(tmp_path):
-    assert bench("layer", "--shape", "200,64,32,4,2", "--graphs", "--out", tmp_path, device="cuda") == 0
+@pytest.mark.parametrize(("suite", "shape"), [("op", "300,64,72,3"), ("layer", "200,64,32,4,2")])
+def test_replays_graphs(suite, shape, tmp_path):
+    assert bench(suite, "--shape", shape, "--graphs", "--out", tmp_path, device="cuda") == 0
     assert json.loads((tmp_path / "bench.json").read_text())["graphs"]
 
 

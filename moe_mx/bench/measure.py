@@ -81,7 +81,8 @@ def measure_op(shape: shapes.OpShape, setup: Setup) -> dict[str, Any]:
     ends = shapes.group_ends(shape, setup.skew)
     offs, aligned = ends.to(setup.clock.device), shapes.aligned_ends(ends).to(setup.clock.device)
     x, dy = setup.random(shape.m, shape.k), setup.random(shape.m, shape.n).detach()
-    w = setup.random(shape.experts, shape.n, shape.k, scale=shape.k**-0.5).mT
+    # A leaf, since a view's autograd node would tie a captured backward to the default stream.
+    w = setup.random(shape.experts, shape.n, shape.k, scale=shape.k**-0.5).detach().mT.requires_grad_()
     ours = _stepper(lambda: grouped_mm(x, w, offs=offs, config=setup.config), (x, w), dy)
     error = _worst_error(ours(), _stepper(lambda: F.grouped_mm(x, w, offs=offs), (x, w), dy)(), OP_TOLERANCE)
     bf16_ms = setup.clock.ms(_stepper(lambda: F.grouped_mm(x, w, offs=aligned), (x, w), dy))
