@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from moe_mx import torchao_ops  # noqa: F401  (defines operators)
+from moe_mx import released  # noqa: F401  (defines module paths)
 from moe_mx.config import Config
-from moe_mx.dense import Linear, linear
-from moe_mx.experts import Experts
-from moe_mx.extension import list_kernels, register_kernel
-from moe_mx.grouped import grouped_mm
+from moe_mx.formats.reuse import reuse_weights
+from moe_mx.formats.tensor import MXTensor, quantize, to_blocked
+from moe_mx.functional import torchao_ops  # noqa: F401  (defines operators)
+from moe_mx.functional.grouped import grouped_mm
+from moe_mx.functional.probe import probe
+from moe_mx.functional.scaled import scaled_mm
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
-from moe_mx.moe import MoE
-from moe_mx.numerics import probe
-from moe_mx.scaled import scaled_mm
-from moe_mx.tensor import MXTensor, quantize, to_blocked
-from moe_mx.weight_cache import reuse_weights
+from moe_mx.nn.experts import Experts
+from moe_mx.nn.linear import Linear, linear
+from moe_mx.nn.moe import MoE
+from moe_mx.registration import list_kernels, register_kernel
 
 if TYPE_CHECKING:
     from moe_mx.parallel import expert_parallel

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.recipes import folder
 from moe_mx.recipes.folder import Row
 from moe_mx.recipes.plot import NO_MATPLOTLIB, held_out_losses, plot_losses

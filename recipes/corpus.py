@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.files import replacing
 from moe_mx.recipes.text import documents, text_of
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from moe_mx.cli import UsageError
 from moe_mx.config import Config
+from moe_mx.errors import UsageError
 from moe_mx.integrations.conversion import convert
 from moe_mx.parallel import checkpoint
 from moe_mx.recipes.learner import Task, sequence_losses

@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.files import replacing
 from moe_mx.recipes.text import open_text
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import moe_mx
 from moe_mx import parallel
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.parallel import checkpoint
 from moe_mx.recipes.corpus import Corpus
 from moe_mx.recipes.masters import MasterWeights

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from moe_mx.cli import UsageError
 from moe_mx.config import Config
+from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.parallel import checkpoint
 from moe_mx.parallel.agreement import check_same

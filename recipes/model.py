@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe_mx.baseline import Bf16Experts
 from moe_mx.config import Config
-from moe_mx.moe import MoE
+from moe_mx.nn.baseline import Bf16Experts
+from moe_mx.nn.moe import MoE
 from moe_mx.recipes.preset import Shape
 
 ROPE_BASE = 10_000

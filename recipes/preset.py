@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from moe_mx.cli import UsageError
 from moe_mx.config import Config
+from moe_mx.errors import UsageError
 from moe_mx.recipes.text import open_text
 
 T = TypeVar("T")

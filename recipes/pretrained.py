@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.recipes.folder import MODEL_CONFIG
 from moe_mx.recipes.text import text_of
 

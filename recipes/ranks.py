@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_mx import parallel
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.parallel.agreement import gather
 
 T = TypeVar("T")

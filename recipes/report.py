@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import kernels_used
 from moe_mx.recipes.folder import METRICS, Row, rewind_metrics
 

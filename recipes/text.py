@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 
 PIECE = 1 << 20  # characters held in memory at a time
 JSON_LINES = (".jsonl", ".ndjson")

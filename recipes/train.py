@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from moe_mx.cli import UsageError
-from moe_mx.moe import MoE
+from moe_mx.errors import UsageError
+from moe_mx.nn.moe import MoE
 from moe_mx.recipes.corpus import Bytes
 from moe_mx.recipes.learner import Task, sequence_losses, split_batch
 from moe_mx.recipes.loop import Recipe, run_recipe

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 
 import moe_mx
-from moe_mx.baseline import Bf16Experts
-from moe_mx.bench import shapes
-from moe_mx.bench.timing import Clock, Step
+from moe_mx.cli.bench import shapes
+from moe_mx.cli.bench.timing import Clock, Step
+from moe_mx.nn.baseline import Bf16Experts
 
 DEVICE = torch.device("cuda")
 BASE = shapes.LayerShape(tokens=16384, hidden=2048, intermediate=768, experts=32, top_k=8)

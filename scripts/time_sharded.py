@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import moe_mx
-from moe_mx.baseline import bf16_experts
-from moe_mx.bench.shapes import LAYERS, LayerShape, choices
-from moe_mx.bench.timing import Clock
+from moe_mx.cli.bench.shapes import LAYERS, LayerShape, choices
+from moe_mx.cli.bench.timing import Clock
+from moe_mx.nn.baseline import bf16_experts
 
 CHUNKS = (1, 2, 4)
 # One GPU's share of each layer.

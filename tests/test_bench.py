@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from moe_mx.bench import breakdown, measure, shapes
 from moe_mx.cli import main
+from moe_mx.cli.bench import breakdown, measure, shapes
 from tests.helpers import devices, problem, run
 
 

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from moe_mx import Config
-from moe_mx.baseline import Bf16Experts
-from moe_mx.experts import ExpertWeights, run_experts
+from moe_mx.nn.baseline import Bf16Experts
+from moe_mx.nn.experts import ExpertWeights, run_experts
 from tests import oracle
 from tests.helpers import (
     LAYER_TOLERANCE,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config
-from moe_mx.experts import ExpertWeights
+from moe_mx.nn.experts import ExpertWeights
 
 # The last four arguments of `run_experts`.
 ExpertArguments = tuple[ExpertWeights, ExpertWeights, Config, Callable[[Tensor], Tensor]]

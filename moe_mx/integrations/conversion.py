@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from moe_mx.config import DEFAULT, Config, config_or_default
-from moe_mx.experts import Experts
 from moe_mx.integrations.adapter import Adapter, ExpertArguments
 from moe_mx.integrations.linears import LinearAdapter
+from moe_mx.nn.experts import Experts
 
 Filter = Callable[[str, nn.Module], bool | Config]
 

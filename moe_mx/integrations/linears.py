@@ -3,8 +3,8 @@
 from torch import nn
 
 from moe_mx.config import Config
-from moe_mx.dense import Linear
 from moe_mx.integrations.adapter import Adapter, class_obstacle, dtype_obstacle, set_class
+from moe_mx.nn.linear import Linear
 
 
 class ConvertedLinear(Linear):

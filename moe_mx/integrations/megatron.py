@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default
-from moe_mx.experts import ExpertWeights, run_experts, swiglu
 from moe_mx.integrations.megatron_checkpoint import ExpertShards, Offset
+from moe_mx.nn.experts import ExpertWeights, run_experts, swiglu
 
 
 class _AddedToMainGrad(torch.autograd.Function):

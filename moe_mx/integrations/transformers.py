@@ -11,8 +11,8 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
 
 from moe_mx.config import DEFAULT, Config
-from moe_mx.experts import ExpertWeights, run_experts, runs_fused, swiglu
 from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle, is_transposed
+from moe_mx.nn.experts import ExpertWeights, run_experts, runs_fused, swiglu
 
 NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")

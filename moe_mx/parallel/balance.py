@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_mx.nn.router import Router
 from moe_mx.parallel.ddp import hide_from_ddp
-from moe_mx.router import Router
 
 
 class PooledRouter(Router):

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode, resolve
-from moe_mx.experts import Experts, ExpertWeights, check_expert_inputs, runs_fused, swiglu
 from moe_mx.integrations.adapter import is_transposed
 from moe_mx.integrations.conversion import expert_weights, runs_in_mxfp8
+from moe_mx.nn.experts import Experts, ExpertWeights, check_expert_inputs, runs_fused, swiglu
 from moe_mx.parallel.fused import Options, ShardedFusedExperts
 from moe_mx.parallel.plan import Placement, announce_failure, make_plan
 from moe_mx.parallel.unfused import run_unfused

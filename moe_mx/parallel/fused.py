@@ -8,11 +8,11 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings
-from moe_mx.fused import Projection, experts_backward, experts_forward
+from moe_mx.formats.reuse import reuse_weights
+from moe_mx.functional.fused import Projection, experts_backward, experts_forward
 from moe_mx.kernels.operands import Routing, Tokens
 from moe_mx.parallel import wire
 from moe_mx.parallel.plan import Plan
-from moe_mx.weight_cache import reuse_weights
 
 
 class Options(NamedTuple):

@@ -9,16 +9,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_mx import checks
-from moe_mx.experts import Experts
 from moe_mx.integrations.adapter import is_transposed
 from moe_mx.integrations.conversion import runs_in_mxfp8
-from moe_mx.moe import MoE
+from moe_mx.nn.experts import Experts
+from moe_mx.nn.moe import MoE
+from moe_mx.nn.router import Router
 from moe_mx.parallel.agreement import check_same, gather, together
 from moe_mx.parallel.balance import pool_balance
 from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.parallel.forward import ShardedForward, config_of, is_fused
 from moe_mx.parallel.plan import Placement
-from moe_mx.router import Router
 
 Wire = Literal["auto", "mxfp8", "bf16"]
 MAX_CHUNKS = 64

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings
+from moe_mx.functional.routing import Combine, Gather
 from moe_mx.kernels import ops
 from moe_mx.parallel import wire
 from moe_mx.parallel.plan import Plan
-from moe_mx.routing import Combine, Gather
 
 
 def _spread(

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 import moe_mx
 from moe_mx import Config
-from moe_mx.baseline import Bf16Experts
+from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, gpu, layer_problem
 from tests.parallel.ranks import assert_same_gradients, bytes_sent, my_rows, on_ranks, whole, world_mesh
 

@@ -3,7 +3,7 @@ import torch
 
 from moe_mx import Config
 from moe_mx.config import encode, resolve
-from moe_mx.fused import experts_forward
+from moe_mx.functional.fused import experts_forward
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Tokens
 from moe_mx.parallel import wire

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_mx.cli import UsageError
+from moe_mx.errors import UsageError
 from moe_mx.recipes import text
 from moe_mx.recipes.corpus import Bytes, Corpus, shuffled, tokenize
 from tests.recipes.runs import TEXT, arguments, losses, refusal, train

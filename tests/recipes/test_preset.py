@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moe_mx.cli import UsageError, main
+from moe_mx.errors import UsageError, main
 from moe_mx.recipes.learner import split_batch
 from moe_mx.recipes.model import LanguageModel
 from moe_mx.recipes.preset import Preset, built_in, override, parse, read_preset

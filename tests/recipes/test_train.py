@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from moe_mx.baseline import Bf16Experts
 from moe_mx.cli import main
 from moe_mx.config import Config
+from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.recipes import folder
 from moe_mx.recipes.corpus import Bytes, Corpus, tokenize
 from moe_mx.recipes.learner import Learner, learning_rate

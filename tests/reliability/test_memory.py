@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moe_mx
-from moe_mx.bench.measure import saved_bytes
+from moe_mx.cli.bench.measure import saved_bytes
 from tests.helpers import assert_same, devices, gpu_backends, layer_problem, moe_problem, problem, run
 
 

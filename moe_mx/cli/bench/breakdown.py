@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from moe_mx.bench.timing import Clock, Step
+from moe_mx.cli.bench.timing import Clock, Step
 from moe_mx.kernels import ops, registry
 from moe_mx.kernels.operands import Groups
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import ROUNDINGS
+from moe_mx.formats.tensor import quantize, to_blocked
 from moe_mx.library import define
-from moe_mx.tensor import quantize, to_blocked
 
 
 def _quantize(input: Tensor, dim: int, fp8_format: str, scaling_mode: str, backend: str) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_mx.experts import Experts, swiglu
+from moe_mx.nn.experts import Experts, swiglu
 
 
 def bf16_experts(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

@@ -1,22 +1,20 @@
-"""The `moe-mx` command."""
+"""Chooses and runs one of the commands."""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
+from moe_mx.errors import UsageError
+
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when its command is used.
 COMMANDS = {
     "train": ("moe_mx.recipes.train", "train a MoE language model"),
     "finetune": ("moe_mx.recipes.finetune", "fine-tune a Hugging Face MoE"),
     "compare": ("moe_mx.recipes.compare", "compare the loss, speed and memory of two runs"),
-    "doctor": ("moe_mx.doctor", "show the environment and the kernels chosen, and check them"),
-    "bench": ("moe_mx.bench.command", "time the op and the layer beside bf16"),
+    "doctor": ("moe_mx.cli.doctor", "show the environment and the kernels chosen, and check them"),
+    "bench": ("moe_mx.cli.bench.command", "time the op and the layer beside bf16"),
 }
-
-
-class UsageError(Exception):
-    """A mistake that the user can mend. The command prints its message without a traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.config import Config
-from moe_mx.tensor import MXTensor, quantize
+from moe_mx.formats.tensor import MXTensor, quantize
 
 
 def config_for(x: Tensor | MXTensor, w: Tensor | MXTensor, config: Config) -> Config:

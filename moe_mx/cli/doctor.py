@@ -9,9 +9,9 @@ from importlib import metadata
 
 import torch
 
-from moe_mx.cli import UsageError
 from moe_mx.config import BACKENDS, Config, encode, resolve
-from moe_mx.grouped import grouped_mm
+from moe_mx.errors import UsageError
+from moe_mx.functional.grouped import grouped_mm
 from moe_mx.kernels import problems, registry, selfcheck
 from moe_mx.kernels.operands import Region
 from moe_mx.kernels.registry import Kernel, KernelUnavailable, Request

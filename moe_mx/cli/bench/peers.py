@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_mx.bench.timing import Clock, Step
-from moe_mx.tensor import quantize
+from moe_mx.cli.bench.timing import Clock, Step
+from moe_mx.formats.tensor import quantize
 
 
 def _torchao(x: Tensor, w: Tensor, dy: Tensor, offs: Tensor) -> Step:

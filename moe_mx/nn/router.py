@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.experts import init_projection
 from moe_mx.library import define
+from moe_mx.nn.experts import init_projection
 
 
 class Logits(torch.autograd.Function):

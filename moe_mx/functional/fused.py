@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_mx import checks, numerics
+from moe_mx import checks
 from moe_mx.config import Settings, resolve
+from moe_mx.functional import probe
+from moe_mx.functional.products import empty_gradient, project, weight_gradient
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Routing, Tokens
 from moe_mx.kernels.reference.layer import activation, h_gradient
 from moe_mx.library import define
-from moe_mx.products import empty_gradient, project, weight_gradient
 
 
 class Projection(NamedTuple):
@@ -38,7 +39,7 @@ def experts_forward(
     x = x._replace(gather=routing.tokens)
     rowwise, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
     h = project(rowwise, gate_up, groups, dtype, s)
-    if observer := numerics.observer:
+    if observer := probe.observer:
         observer.forward(x, gate_up, groups, s)
         observer.forward(Tokens(activation(h, weights[routing.slots])), down, groups, s)
     rowwise = ops.swiglu(h, weights, routing.slots, groups, s.row, s.rounding, s.backend)
@@ -71,7 +72,7 @@ def experts_backward(
     )
     da = project(dy_rowwise, down.w.mT, groups, h.dtype, s)
     del dy_rowwise
-    if observer := numerics.observer:
+    if observer := probe.observer:
         observer.backward(dy, down.w, groups, s, True, down.wanted)
         dh = Tokens(h_gradient(da, h, weights[routing.slots]))
         observer.backward(dh, gate_up.w, groups, s, dx_dtype is not None, gate_up.wanted)

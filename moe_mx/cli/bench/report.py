@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from moe_mx.bench.shapes import LARGE_OPS
+from moe_mx.cli.bench.shapes import LARGE_OPS
 
 FORMAT_VERSION = 1
 TITLES = {

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from moe_mx import checks, tensor_file
+from moe_mx import checks
 from moe_mx.config import BACKENDS, ROUNDINGS
+from moe_mx.formats import tensor_file
 from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import BLOCK, TILE, Region, ceil_div, round_up

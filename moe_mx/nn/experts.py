@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default, encode
-from moe_mx.fused import FusedExperts
-from moe_mx.grouped import grouped_mm
-from moe_mx.routing import Combine, Gather, route
+from moe_mx.functional.fused import FusedExperts
+from moe_mx.functional.grouped import grouped_mm
+from moe_mx.functional.routing import Combine, Gather, route
 
 
 class ExpertWeights(NamedTuple):

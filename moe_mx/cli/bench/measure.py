@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_mx.baseline import bf16_experts
-from moe_mx.bench import breakdown, peers, shapes
-from moe_mx.bench.timing import Clock
+from moe_mx.cli.bench import breakdown, peers, shapes
+from moe_mx.cli.bench.timing import Clock
 from moe_mx.config import Config
-from moe_mx.experts import ExpertWeights, run_experts
-from moe_mx.grouped import grouped_mm
+from moe_mx.functional.grouped import grouped_mm
+from moe_mx.nn.baseline import bf16_experts
+from moe_mx.nn.experts import ExpertWeights, run_experts
 
 # On normal data, quantizing both factors costs a product about 4%. The layer chains three products.
 OP_TOLERANCE = 0.06

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default
-from moe_mx.grouped import grouped_mm
+from moe_mx.functional.grouped import grouped_mm
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, config: Config | None = None) -> Tensor:

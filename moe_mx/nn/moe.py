@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config
-from moe_mx.experts import Experts
-from moe_mx.router import Router
+from moe_mx.nn.experts import Experts
+from moe_mx.nn.router import Router
 
 
 class MoE(nn.Module):

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import BACKENDS
+from moe_mx.formats.tensor import REGIONS, MXTensor
 from moe_mx.kernels import ops
 from moe_mx.kernels.matrices import Matrix
 from moe_mx.kernels.operands import BLOCK, ceil_div
 from moe_mx.library import define
-from moe_mx.tensor import REGIONS, MXTensor
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FORMAT_OF = {**ops.FORMAT_OF, torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.uint8: "e2m1"}

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_mx import checks, numerics, prequantized
+from moe_mx import checks
 from moe_mx.config import Config, config_or_default, encode, resolve
+from moe_mx.formats.tensor import MXTensor
+from moe_mx.functional import prequantized, probe
+from moe_mx.functional.products import empty_gradient, project, weight_gradient
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
 from moe_mx.library import define
-from moe_mx.products import empty_gradient, project, weight_gradient
-from moe_mx.tensor import MXTensor
 
 # An operator cannot return None, so an empty tensor stands for a result that is not wanted.
 
@@ -35,8 +36,8 @@ def _forward(
     tokens, rounding = (Tokens(x), s.rounding) if x_scales is None else (Tokens(x, x_scales.contiguous()), "rceil")
     rowwise, kept = ops.quantize_tokens(tokens, groups, s.row, s.tile if keep_x else None, rounding, s.backend)
     y = project(rowwise, w, groups, dtype, s, None if bias is None else bias.float().contiguous(), w_scales)
-    if numerics.observer and x_scales is None and w_scales is None:
-        numerics.observer.forward(tokens, w, groups, s)
+    if probe.observer and x_scales is None and w_scales is None:
+        probe.observer.forward(tokens, w, groups, s)
     kept = kept or Operand.empty(0, x.shape[1], TILE, s.tile, x.device)
     return y, kept.codes, kept.scales
 
@@ -72,8 +73,8 @@ def _backward(
     s = resolve(config, dy.device)
     groups = ops.plan_groups(offs.contiguous(), len(dy), s.backend)
     regions = (None if dx_dtype is None else s.row, None if x_scales is None else s.row)
-    if numerics.observer:
-        numerics.observer.backward(Tokens(dy), w, groups, s, dx_dtype is not None, x_scales is not None)
+    if probe.observer:
+        probe.observer.backward(Tokens(dy), w, groups, s, dx_dtype is not None, x_scales is not None)
     rowwise = colwise = None
     if any(regions):
         rowwise, colwise = ops.quantize_tokens(Tokens(dy), groups, *regions, s.rounding, s.backend)

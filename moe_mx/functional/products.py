@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from moe_mx.config import Settings
+from moe_mx.formats.reuse import quantized_weights
 from moe_mx.kernels import ops
 from moe_mx.kernels.dense_mx import as_operand
 from moe_mx.kernels.operands import Groups, Operand
-from moe_mx.weight_cache import quantized_weights
 
 
 def project(

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from moe_mx.baseline import bf16_experts
-from moe_mx.bench import breakdown, report
-from moe_mx.bench.measure import Setup, WrongResult, measure_layer, measure_op
-from moe_mx.bench.shapes import LAYERS, OPS, LayerShape, OpShape
-from moe_mx.bench.timing import Clock
-from moe_mx.cli import UsageError
+from moe_mx.cli.bench import breakdown, report
+from moe_mx.cli.bench.measure import Setup, WrongResult, measure_layer, measure_op
+from moe_mx.cli.bench.shapes import LAYERS, OPS, LayerShape, OpShape
+from moe_mx.cli.bench.timing import Clock
 from moe_mx.config import BACKENDS, Config
+from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable
+from moe_mx.nn.baseline import bf16_experts
 
 SWEPT_LAYERS = ("dsv3", "qwen3-30b")
 SWEPT_LOADS = tuple(2**power for power in range(5, 15))

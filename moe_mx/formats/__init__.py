@@ -1,0 +1,1 @@
+"""Quantized tensors, their file, and the weight operand."""

@@ -1,0 +1,1 @@
+"""Operators and autograd Functions: the three products, and the expert MLP."""
