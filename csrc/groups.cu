@@ -13,15 +13,15 @@ DEVICE int warp_running_sum(int x) {
 
 // One block. Every later kernel takes its bounds from this one's results, so none can be misled by bad offsets.
 __global__ __launch_bounds__(THREADS)
-void plan_groups(const int* offs, int* starts, int* chunk_starts, Chunk* chunks, float* fill, int groups, int rows,
-                 int max_chunks) {
+void plan_groups(const int* offs, int* starts, int* chunk_starts, Chunk* chunks, float* fill, int* tickets,
+                 int groups, int rows, int max_chunks) {
   __shared__ int warp_totals[32];
   const auto start_of = [&](int group) { return group ? offs[group - 1] : 0; };
   bool bad = false;
   for (int group = threadIdx.x; group < groups; group += THREADS)
     bad |= offs[group] < start_of(group) || offs[group] > rows;
   bad = __syncthreads_or(bad);
-  if (threadIdx.x == 0) starts[0] = chunk_starts[0] = 0, *fill = bad ? not_a_number() : 0.0f;
+  if (threadIdx.x == 0) starts[0] = chunk_starts[0] = *tickets = 0, *fill = bad ? not_a_number() : 0.0f;
 
   int used = 0;
   for (int first = 0; first < groups; first += THREADS) {

@@ -55,6 +55,7 @@ class Groups(NamedTuple):
     chunk_starts: Tensor  # int32 [E + 1]: each group's first chunk, then the number of chunks in use
     chunks: Tensor  # int32 [max_chunks, 4]: group, first row, number of rows, 0; all zero if not in use
     fill: Tensor  # float32 [1]: the result for rows of no group and for groups of no rows
+    tickets: Tensor  # int32 [1]: a GEMM's count of the tiles that it has handed out; 0 before and after each
     rows: int
 
     @property
@@ -105,6 +106,13 @@ class Operand(NamedTuple):
     @classmethod
     def empty_colwise(cls, groups: Groups, width: int, region: Region) -> Self:
         return cls.empty(groups.num_chunks, width, TILE, region, groups.chunks.device)
+
+
+class StoredWeights(NamedTuple):
+    """Weights [E, rows, depth] as their owner keeps them: floats, or e4m3 codes with one scale for each tile."""
+
+    values: Tensor  # any strides: floats, or uint8 codes if `scales` is given
+    scales: Tensor | None = None  # [E, row tiles, depth tiles], any strides: uint8 e8m0, or any float32
 
 
 class Routing(NamedTuple):

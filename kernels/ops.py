@@ -7,16 +7,18 @@ No kernel reads a GPU tensor on the host. Callers have checked shapes, dtypes an
 import torch
 from torch import Tensor
 
-from moe_mx.kernels import matrices
+from moe_mx.kernels import costs, matrices
 from moe_mx.kernels.matrices import Matrix
-from moe_mx.kernels.operands import Groups, Operand, Region, Routing, SwigluGradients, Tokens
+from moe_mx.kernels.operands import Groups, Operand, Region, Routing, StoredWeights, SwigluGradients, Tokens
 from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 WIDTH_OF_8 = "a width that is a multiple of 8"
 RCEIL_OR_FLOOR = "rceil or floor scales"
 PLAIN_BF16 = "a bf16 result 16n wide, without bias"
-TRAITS = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, *matrices.TRAITS)
+POWERS_OF_TWO = "weights' scales that are powers of two"
+FLOAT_SCALES = "weights' scales in float32"
+TRAITS = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, *costs.TRAITS, *matrices.TRAITS)
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
@@ -88,6 +90,19 @@ def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, ou
     """
     plain = out.dtype == torch.bfloat16 and bias is None and out.shape[1] % 16 == 0 and a.codes.numel() * out.numel()
     dispatch(_product("grouped_gemm", a, b, backend, *[PLAIN_BF16] * bool(plain)), a, b, groups, bias, out)
+
+
+def weights_gemm(
+    a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
+) -> None:
+    """`grouped_gemm` with weights as they are stored. Codes are multiplied as they are.
+
+    Floats are quantized as `quantize_weights` would: by blocks if `a` is, and else by tiles.
+    """
+    kind = FLOAT_SCALES if w.scales is not None and w.scales.dtype == torch.float32 else POWERS_OF_TWO
+    traits = (kind, *[SHARED] * (a.region is not Region.BLOCK), *costs.traits_of(w, groups, out))
+    request = _request("weights_gemm", out, backend, FORMAT_OF.get(w.values.dtype, "e4m3"), traits=traits)
+    dispatch(request, a, w, rounding, groups, bias, out, backend)
 
 
 def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool, backend: str) -> None:

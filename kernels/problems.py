@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_SCALES, Matrix
-from moe_mx.kernels.operands import BLOCK, Groups, Operand, Region, Tokens, ceil_div
+from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, StoredWeights, Tokens, ceil_div
 from moe_mx.kernels.reference import groups as reference_groups
 from moe_mx.kernels.reference import layer as reference_layer
 from moe_mx.kernels.reference import quantize as reference
@@ -130,6 +130,26 @@ def grouped_gemm(
     }
 
 
+def weights_gemm(
+    stored: torch.dtype = BF16,
+    scales: torch.dtype | None = None,
+    transposed: bool = False,
+    rounding: str = "rceil",
+    depth: int = 672,
+    **options: Any,
+) -> Arguments:
+    """The weights are floats of the dtype `stored`, or else codes with scales of the dtype `scales`."""
+    args = grouped_gemm(depth=depth, **options)
+    values, tile_scales = random(*args.pop("b").codes.shape[:2], depth, dtype=stored), None
+    if scales:
+        values, block_scales = reference.quantize(values, Region.TILE, "rceil")
+        tile_scales = block_scales[:, ::TILE, :: TILE // BLOCK]
+        if scales == torch.float32:
+            tile_scales = reference.scale_values(tile_scales) * (0.5 + random(*tile_scales.shape).float().sigmoid())
+    w = StoredWeights(values.mT.contiguous().mT if transposed else values, tile_scales)
+    return args | {"w": w, "rounding": rounding}
+
+
 def unquantized_wgrad(
     sizes: Sequence[int] = SIZES, rows: int = 144, cols: int = 272, dtype: torch.dtype = BF16, accumulate: bool = False
 ) -> Arguments:
@@ -230,6 +250,7 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     "to_blocked": [to_blocked],
     "to_blocked_groups": [to_blocked_groups, partial(to_blocked_groups, 1)],
     "grouped_gemm": _both_modes(grouped_gemm),
+    "weights_gemm": [weights_gemm, partial(weights_gemm, scales=torch.float32, transposed=True)],
     "grouped_wgrad": _both_modes(grouped_wgrad),
     "unquantized_wgrad": [unquantized_wgrad],
     "group_sums": [group_sums],

@@ -16,9 +16,9 @@ def plan_groups(offs: Tensor, rows: int) -> Groups:
     count = offs.shape[0]
     chunks = max_chunks(rows, count)
     tables = offs.new_empty(count + 1), offs.new_empty(count + 1), offs.new_empty((chunks, 4))
-    fill = offs.new_empty(1, dtype=torch.float32)
-    launch(PLAN_GROUPS, (), offs, 1, offs, *tables, fill, count, rows, chunks)
-    return Groups(*tables, fill, rows)
+    fill, tickets = offs.new_empty(1, dtype=torch.float32), offs.new_empty(1)
+    launch(PLAN_GROUPS, (), offs, 1, offs, *tables, fill, tickets, count, rows, chunks)
+    return Groups(*tables, fill, tickets, rows)
 
 
 @cuda_kernel("group_sums")

@@ -36,16 +36,20 @@ def _wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool) 
     out.copy_(out + sums if accumulate else sums)
 
 
-@register("grouped_gemm", "torch", 0)
-def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
+def multiply_chunks(a: Operand, w: Tensor, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
+    """`grouped_gemm` with the weights' values, float32 [E, rows, padded depth]."""
     x = dequantize(to_chunks(a.codes, groups), from_tiles(a.scales[:, None]))
-    w = values_of(b)
     y = x.new_empty((*x.shape[:2], out.shape[1]))
     for chunk, group in enumerate(groups.chunks[:, :1]):
         y[chunk] = _matmul(x[chunk], w.index_select(0, group)[0].T)
     if bias is not None:
         y += bias[groups.chunks[:, :1]]
     out.copy_(torch.where(in_use(groups), from_chunks(y, groups), groups.fill))
+
+
+@register("grouped_gemm", "torch", 0)
+def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
+    multiply_chunks(a, values_of(b), groups, bias, out)
 
 
 @register("grouped_wgrad", "torch", 0)

@@ -20,7 +20,7 @@ def plan_groups(offs: Tensor, rows: int) -> Groups:
     count = (starts[group + 1] - first).clamp(max=TILE)
     chunks = torch.stack([group, first, count, torch.zeros_like(count)], 1) * (count > 0)[:, None]
     fill = torch.where(valid, 0.0, torch.nan).float().reshape(1)
-    return Groups(starts.int(), chunk_starts.int(), chunks.int(), fill, rows)
+    return Groups(starts.int(), chunk_starts.int(), chunks.int(), fill, offs.new_zeros(1), rows)
 
 
 def _chunk_rows(groups: Groups) -> Tensor:

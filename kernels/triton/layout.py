@@ -18,7 +18,7 @@ def _cut(offs: Tensor, rows: int, unit: int) -> Groups:
     launch("layout.count_chunks", 1, device, offs, starts, chunk_starts, fill, groups, rows, unit, BATCH)
     sizes = groups, count, unit, (groups - 1).bit_length(), BATCH
     launch("layout.list_chunks", ceil_div(count, BATCH), device, starts, chunk_starts, chunks, *sizes)
-    return Groups(starts, chunk_starts, chunks, fill, rows)
+    return Groups(starts, chunk_starts, chunks, fill, offs.new_zeros(1), rows)
 
 
 @register("plan_groups")

@@ -149,6 +149,20 @@ for mode, regions in [("shared", SHARED), ("strict", STRICT)]:
 case(p.grouped_gemm, "weak accumulation", {"a": outlier_first, "b": outlier_first}, sizes=(5,), depth=8192, cols=16)
 case(p.grouped_gemm, "row scales by block scales", regions=(ROW, BLOCK), dtype=F16)
 
+for name, form in [
+    ("bf16", {}),
+    ("fp16", {"stored": F16, "dtype": F16, "rounding": "floor"}),
+    ("fp32", {"stored": F32, "dtype": F32}),
+    ("codes", {"scales": torch.uint8}),
+    ("float scales", {"scales": F32}),
+]:
+    case(p.weights_gemm, f"{name} ragged", sizes=RAGGED, depth=160, cols=400, bias=True, **form)
+    case(p.weights_gemm, f"{name} transposed", transposed=True, depth=288, **form)
+    case(p.weights_gemm, f"{name} odd", depth=37, cols=75, **form)
+case(p.weights_gemm, "bad offsets", sizes=BAD)
+case(p.weights_gemm, "strict", regions=STRICT, depth=160)
+case(p.weights_gemm, "strict codes", regions=STRICT, depth=160, scales=torch.uint8)
+
 case(p.unquantized_wgrad, "odd", {"a": transposed, "b": scattered}, rows=75, cols=37, dtype=F32, accumulate=True)
 case(p.unquantized_wgrad, "mixed", {"a": lambda a: a.float(), "out": transposed}, rows=32, cols=48, dtype=F16)
 case(p.unquantized_wgrad, "bad offsets", sizes=BAD)

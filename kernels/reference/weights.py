@@ -1,0 +1,41 @@
+"""Products with weights as they are stored."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_mx.kernels import ops
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, aligned
+from moe_mx.kernels.reference.gemm import multiply_chunks
+from moe_mx.kernels.registry import GLUE, register
+
+
+def _as_operand(codes: Tensor, scales: Tensor, region: Region) -> Operand:
+    """Every row and block of a tile has the tile's scale, in the blocked layout as in any other."""
+    padding = -codes.shape[2] % TILE
+    tiles = scales[..., None].expand(*scales.shape, TILE_SCALES).contiguous()
+    return Operand(aligned(F.pad(codes, (0, padding)) if padding else codes), tiles, region)
+
+
+@register("weights_gemm", "torch", 0, needs=(ops.POWERS_OF_TWO,), tags=("deterministic", GLUE))
+def weights_gemm(
+    a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
+) -> None:
+    """Writes the weights out as an operand, and multiplies that."""
+    region = Region.BLOCK if a.region is Region.BLOCK else Region.TILE
+    if w.scales is None:
+        b = ops.quantize_weights(w.values, region, rounding, backend)
+    else:
+        b = _as_operand(w.values, w.scales, region)
+    ops.grouped_gemm(a, b, groups, bias, out, backend)
+
+
+@register("weights_gemm", "torch", 0, needs=(ops.FLOAT_SCALES,))
+def weights_gemm_float_scales(
+    a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
+) -> None:
+    assert w.scales is not None
+    _, rows, depth = w.values.shape
+    scales = w.scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :rows, :depth]
+    values = w.values.view(torch.float8_e4m3fn).float() * scales
+    multiply_chunks(a, F.pad(values, (0, -depth % TILE)), groups, bias, out)
