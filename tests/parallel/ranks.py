@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from moe_mx.kernels import ops
-from moe_mx.parallel.planners import held
+from moe_mx.parallel.checkpoint.pieces import held
 from tests.helpers import assert_close
 
 TIMEOUT = 120

@@ -3,7 +3,11 @@
 import json
 import os
 import pickle
+import resource
+import shutil
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +17,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moe_mx
-from moe_mx.parallel import checkpoint, storage
-from moe_mx.parallel.checkpoint import CheckpointError
+from moe_mx.parallel import checkpoint
+from moe_mx.parallel.checkpoint import CheckpointError, storage
 from tests.helpers import assert_same, devices
 
 
@@ -104,7 +108,7 @@ def test_loading_unpickles_nothing(tmp_path, saved, monkeypatch):
     model, optimizer = fresh()
     checkpoint.load(tmp_path, model, optimizer)
     assert_same(values(model), values(saved))
-    assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.rglob("[!.]*.*")} == {".json", ".safetensors"}
 
 
 def test_format_version_1_stays_readable():
@@ -136,14 +140,14 @@ def test_a_save_stopped_at_any_write_leaves_a_whole_checkpoint(tmp_path, saved, 
         model, _ = fresh()
         found.append(checkpoint.load(tmp_path, model)["step"])
         assert_same(values(model), values(saved if found[-1] == 1 else newer))
-        assert len(list(tmp_path.glob("shards-*"))) == 2
+        assert len(list(tmp_path.glob("shards-*"))) == found[-1]  # an unfinished save gives its room back
     assert len(found) > 4
 
 
 def test_a_save_removes_old_shards_and_nothing_else(tmp_path, saved):
     (tmp_path / "shards-of-mine").mkdir()
     checkpoint.save(tmp_path, saved)
-    assert len(list(tmp_path.iterdir())) == 3 and (tmp_path / "shards-of-mine").is_dir()
+    assert len(list(tmp_path.glob("shards-*"))) == 2 and (tmp_path / "shards-of-mine").is_dir()
 
 
 def test_a_save_keeps_an_index_that_is_not_ours(tmp_path):
@@ -151,6 +155,19 @@ def test_a_save_keeps_an_index_that_is_not_ours(tmp_path):
     with pytest.raises(CheckpointError, match="not a checkpoint's index"):
         checkpoint.save(tmp_path, fresh()[0])
     assert (tmp_path / "index.json").read_text() == "[]"
+
+
+def flip_bit(path, position, bit=0):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def zero_half_a_shard(folder):
+    path = next(folder.rglob("*.safetensors"))
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
 
 
 def edit_index(change):
@@ -165,11 +182,17 @@ def edit_index(change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "index.json").unlink(), "holds no checkpoint"),
+        (lambda folder: (folder / "index.json").unlink(), "has lost its index.json"),
+        (lambda folder: shutil.rmtree(folder), "holds no checkpoint"),
+        (lambda folder: (folder / "index.json").write_text("[" * 5000), "is damaged"),
+        (lambda folder: flip_bit(next(folder.rglob("*.safetensors")), -5), "does not match its checksum"),
+        (zero_half_a_shard, "does not match its checksum"),
+        (edit_index(lambda index, _: index["values"]["extra"].update(step=2)), "does not match its checksum"),
+        (edit_index(lambda index, _: index.update(version=1)), "does not match its checksum"),
         (lambda folder: os.truncate(folder / "index.json", 100), "is damaged"),
         (lambda folder: next(folder.rglob("*.safetensors")).unlink(), "is missing or damaged"),
         (lambda folder: os.truncate(next(folder.rglob("*.safetensors")), 9000), "is missing or damaged"),
-        (edit_index(lambda index, _: index.update(version=2)), "format version 2.*upgrade"),
+        (edit_index(lambda index, _: index.update(version=3)), "format version 3.*upgrade"),
         (edit_index(lambda index, _: index.update(shards="..")), "names the file"),
         (edit_index(lambda _, tensor: tensor.update(dtype="load")), "unknown dtype"),
         (edit_index(lambda _, tensor: tensor.update(pieces=[])), "do not cover"),
@@ -197,3 +220,124 @@ def test_arguments_that_do_not_fit(tmp_path, saved):
     with pytest.raises(CheckpointError, match="extra holds a value that cannot be saved"):
         checkpoint.save(tmp_path, saved, extra={"path": tmp_path})
     assert checkpoint.read_extra(tmp_path) == {"step": 1}
+
+
+def test_no_flipped_bit_of_the_index_changes_what_is_loaded(tmp_path):
+    checkpoint.save(tmp_path, {"a": torch.ones(2, 3)}, extra={"step": 12, 3: None})
+    path = tmp_path / "index.json"
+    for position in range(path.stat().st_size):
+        flip_bit(path, position, position % 8)
+        with pytest.raises(CheckpointError):
+            checkpoint.read_extra(tmp_path)
+        flip_bit(path, position, position % 8)
+    assert checkpoint.read_extra(tmp_path) == {"step": 12, "3": None}
+
+
+def test_shards_that_lost_their_index_are_kept_and_can_be_used_again(tmp_path, saved):
+    (tmp_path / "index.json").unlink()
+    (shards,), (model, optimizer) = tmp_path.glob("shards-*"), fresh()
+    assert checkpoint.exists(tmp_path)
+    with pytest.raises(CheckpointError, match=f"kept in {shards}. To use them, copy {shards}/index.json there"):
+        checkpoint.save(tmp_path, model)
+    shutil.copy(shards / "index.json", tmp_path)
+    assert checkpoint.load(tmp_path, model, optimizer) == {"step": 1}
+    assert_same(values(model), values(saved))
+
+
+def test_shards_of_version_1_that_lost_their_index_are_kept(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data" / "checkpoint_v1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "index.json").unlink()
+    with pytest.raises(CheckpointError, match=r"kept in .*shards-15e4.*from a backup"):
+        checkpoint.save(tmp_path, fresh()[0])
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 1
+
+
+@pytest.fixture
+def paused(monkeypatch):
+    """Saves on other threads stop after their first file until `go` is set."""
+    reached, go, write_file = threading.Event(), threading.Event(), storage.write_file
+
+    def write_and_wait(*arguments):
+        write_file(*arguments)
+        if threading.current_thread() is not threading.main_thread():
+            reached.set()
+            assert go.wait(60)
+
+    monkeypatch.setattr(storage, "write_file", write_and_wait)
+    yield reached, go
+    go.set()
+
+
+def test_of_two_saves_at_once_the_second_fails(tmp_path, paused):
+    (reached, go), (model, _), folder = paused, fresh(), tmp_path / "checkpoint"
+    first = threading.Thread(target=checkpoint.save, args=(folder, model, None, {"step": 1}))
+    first.start()
+    assert reached.wait(60)
+    with pytest.raises(CheckpointError, match="another save is writing"):
+        checkpoint.save(folder, fresh()[0], extra={"step": 2})
+    # This is what a kill during a run's first save leaves, and it is no lost index.
+    killed = shutil.copytree(folder, tmp_path / "killed")
+    assert not checkpoint.exists(killed)
+    checkpoint.save(killed, model)
+    assert len(list(killed.glob("shards-*"))) == 1
+    go.set()
+    first.join()
+    other, _ = fresh()
+    assert checkpoint.load(folder, other) == {"step": 1}
+    assert_same(values(other), values(model))
+
+
+def test_a_write_that_finds_no_room_names_the_cause_and_keeps_the_checkpoint(tmp_path, saved):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    larger = {"weight": torch.zeros(1 << 22)}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 23, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match=r"cannot save to .*File too large"):
+            checkpoint.save(tmp_path, larger)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoint.load(tmp_path, saved) == {"step": 1} and len(list(tmp_path.glob("shards-*"))) == 1
+
+
+def test_a_background_save_holds_the_state_at_its_call(tmp_path, saved, paused, monkeypatch):
+    monkeypatch.setattr(storage, "FILE_BYTES", 1)
+    (reached, go), (model, optimizer), extra = paused, fresh(), {"steps": [2]}
+    step(model, optimizer)
+    saving = checkpoint.save(tmp_path, model, optimizer, extra, background=True)
+    assert reached.wait(60)
+    losses = [step(model, optimizer) for _ in range(2)]
+    extra["steps"].append(3)
+    assert not saving.done() and checkpoint.read_extra(tmp_path) == {"step": 1}
+    go.set()
+    assert checkpoint.load(tmp_path, model, optimizer) == {"steps": [2]}
+    assert saving.done() and [step(model, optimizer) for _ in range(2)] == losses
+
+
+def test_a_failed_background_save_is_raised_once(tmp_path, saved):
+    no_folder = tmp_path / "index.json" / "below"
+    with pytest.raises(CheckpointError, match="Not a directory"):
+        checkpoint.save(no_folder, saved, background=True).wait()
+    checkpoint.save(no_folder, saved, background=True)
+    with pytest.raises(CheckpointError, match="Not a directory"):
+        checkpoint.save(tmp_path, saved)
+    checkpoint.save(tmp_path, saved)
+
+
+def test_several_optimizers_and_parts(tmp_path):
+    def start(lr):
+        model, _ = fresh()
+        return model, [torch.optim.SGD(model[0].parameters(), lr, 0.9), torch.optim.AdamW(model[1].parameters(), lr)]
+
+    def losses(model, optimizers):
+        both = mock.Mock(step=lambda: [each.step() for each in optimizers], zero_grad=model.zero_grad)
+        return [step(model, both) for _ in range(3)]
+
+    (model, optimizers), (other, others) = start(0.02), start(0.5)
+    losses(model, optimizers)
+    checkpoint.save(tmp_path, [model[:1], model[1:], {"unused": model.unused}], optimizers)
+    checkpoint.load(tmp_path, other, others[::-1])
+    assert losses(other, others) == losses(model, optimizers)
+    with pytest.raises(CheckpointError, match=r"two optimizers train 0\.weight"):
+        checkpoint.save(tmp_path, model, [*optimizers, torch.optim.SGD(model.parameters())])
+    with pytest.raises(CheckpointError, match="two parts of the model have a tensor named"):
+        checkpoint.save(tmp_path, [model, other])

@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import nn
 
-from moe_mx.parallel import checkpoint, storage
+from moe_mx.parallel import checkpoint
+from moe_mx.parallel.checkpoint import storage
 from tests.helpers import gpu
 from tests.parallel.models import Model, distribute, train_step
 from tests.parallel.ranks import launch, on_ranks, whole
@@ -26,10 +28,11 @@ def start(layout, seed, device="cpu"):
 def train_and_save(folder, layout, device="cpu"):
     model, optimizer = start(layout, 0, device)
     train_step(model, optimizer, 0)
-    checkpoint.save(folder, model, optimizer, {"step": 1})
+    saving = checkpoint.save(folder, model, optimizer, {"step": 1}, background=True)
     weights = {name: whole(tensor).clone() for name, tensor in model.state_dict().items()}
     # The second loss depends on the optimizer's state.
     losses = [train_step(model, optimizer, 0) for _ in range(2)]
+    saving.wait()
     if dist.get_rank() == 0:
         (folder / "losses.json").write_text(json.dumps(losses))
         checkpoint.export(folder, folder / "model.safetensors")
@@ -93,3 +96,30 @@ def test_a_failure_on_one_rank_is_raised_on_all(tmp_path):
     with pytest.raises(checkpoint.CheckpointError, match=r"on rank 1.*No such file"):
         checkpoint.save(tmp_path / "elsewhere" if rank else tmp_path, model, extra={"step": 2})
     assert checkpoint.load(tmp_path, model) == {"step": 1}
+
+
+@on_ranks
+def test_pipeline_stages(tmp_path):
+    def stage(seed):
+        torch.manual_seed(seed + rank)
+        part = nn.Linear(4, 4)
+        optimizer = (torch.optim.AdamW, torch.optim.RMSprop)[rank](part.parameters(), seed + rank + 0.5)
+        return part, nn.ModuleDict({f"stage{rank}": part}), optimizer
+
+    def step(part, optimizer):
+        optimizer.zero_grad()
+        part(torch.ones(4)).square().sum().backward()
+        optimizer.step()
+        return part.weight
+
+    rank = dist.get_rank()
+    (part, named, optimizer), (other, other_named, other_optimizer) = stage(0), stage(2)
+    step(part, optimizer)
+    with pytest.raises(checkpoint.CheckpointError, match="ranks 0 and 1 hold different weights under the one name"):
+        checkpoint.save(tmp_path, part, optimizer)
+    assert not checkpoint.exists(tmp_path)
+    checkpoint.save(tmp_path, named, optimizer)
+    checkpoint.load(tmp_path, other_named, other_optimizer)
+    assert torch.equal(step(other, other_optimizer), step(part, optimizer))
+    with pytest.raises(checkpoint.CheckpointError, match=r"stage1\.weight is \[4, 4\] there and missing here"):
+        checkpoint.load(tmp_path, {} if rank else named)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("no_plot")
 DIES_IN_MID_SAVE = """
 import itertools, os, signal, sys
 from moe_mx.cli import main
-from moe_mx.parallel.storage import Writer
+from moe_mx.parallel.checkpoint.storage import Writer
 
 saves, write = itertools.count(1), Writer.write_data
 

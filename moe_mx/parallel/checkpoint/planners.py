@@ -1,14 +1,15 @@
 """Tells `torch.distributed.checkpoint` which pieces of each tensor this rank holds."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.checkpoint import (
     ChunkStorageMetadata,
     DefaultLoadPlanner,
     DefaultSavePlanner,
     LoadPlan,
+    Metadata,
     ReadItem,
     SavePlan,
     TensorStorageMetadata,
@@ -17,47 +18,18 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.tensor import DTensor
 
-from moe_mx.parallel.storage import window
-
-
-class Held(NamedTuple):
-    """A tensor's stored shape, and views of the pieces that are here, by their offsets in it."""
-
-    shape: torch.Size
-    pieces: dict[torch.Size, Tensor]
-
-
-def held(name: str, tensor: Tensor) -> Held:
-    tensor = tensor.detach()
-    if not isinstance(tensor, DTensor):
-        return Held(tensor.shape, {torch.Size([0] * tensor.ndim): tensor})
-    local = tensor.to_local()
-    if not local.numel():
-        return Held(_stored_shape(name, tensor), {})
-    offsets = tensor.__create_chunk_list__()[0].offsets
-    shape = _stored_shape(name, tensor)
-    if shape == tensor.shape:
-        return Held(shape, {torch.Size(offsets): local})
-    expert, first, row, column = offsets
-    rows = ((first + half) * tensor.shape[2] + row for half in range(local.shape[1]))
-    return Held(shape, {torch.Size([expert, row, column]): local[:, half] for half, row in enumerate(rows)})
-
-
-def _stored_shape(name: str, tensor: DTensor) -> torch.Size:
-    """A gate_up_proj that is split along its width is [E, 2, I, H]. It is stored as [E, 2 I, H], like any other."""
-    if tensor.ndim == 4 and tensor.shape[1] == 2 and "gate_up_proj" in name:
-        return torch.Size([tensor.shape[0], 2 * tensor.shape[2], tensor.shape[3]])
-    return tensor.shape
+from moe_mx.parallel.checkpoint import optimizer_state
+from moe_mx.parallel.checkpoint.pieces import Held, Samples, check_replicas
+from moe_mx.parallel.checkpoint.storage import window
 
 
 class SavePieces(DefaultSavePlanner):
     """The base class picks one rank to write a piece that many hold, and checks that the pieces cover each tensor."""
 
-    def __init__(self, tensors: dict[str, Held]) -> None:
+    def __init__(self, tensors: dict[str, Held], optimizer: dict[str, Any], samples: Samples) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.tensors = tensors
+        self.tensors, self.optimizer, self.samples = tensors, optimizer, samples
 
     def create_local_plan(self) -> SavePlan:
         items = []
@@ -65,7 +37,13 @@ class SavePieces(DefaultSavePlanner):
             for offsets, piece in pieces.items():
                 data = TensorWriteData(ChunkStorageMetadata(offsets, piece.shape), TensorProperties(piece.dtype), shape)
                 items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))
-        return SavePlan(items)
+        return SavePlan(items, planner_data=(self.optimizer, self.samples))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        optimizers, samples = zip(*(plan.planner_data for plan in all_plans), strict=True)
+        check_replicas(samples)
+        plans, metadata = super().create_global_plan([SavePlan(plan.items) for plan in all_plans])
+        return plans, dataclasses.replace(metadata, planner_data=optimizer_state.merge(optimizers))
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         return _piece(self.tensors, write_item.index)

@@ -1,0 +1,173 @@
+"""Checkpoints that are replaced atomically, load at any world size or layout, and hold no code.
+
+With a process group, every rank calls `save` and `load`, and an error on one is raised on all.
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch import Tensor
+
+from moe_mx.files import replacing
+from moe_mx.parallel.agreement import gather, is_distributed, together
+from moe_mx.parallel.checkpoint import background as in_background
+from moe_mx.parallel.checkpoint import optimizer_state
+from moe_mx.parallel.checkpoint.background import BackgroundSave
+from moe_mx.parallel.checkpoint.folder import Replacement, completed_shards, read_index
+from moe_mx.parallel.checkpoint.index import INDEX, CheckpointError, Index
+from moe_mx.parallel.checkpoint.optimizer_state import Optimizers
+from moe_mx.parallel.checkpoint.pieces import Held, Model, held, named_tensors, on_host, sample_weights
+from moe_mx.parallel.checkpoint.planners import LoadPieces, SavePieces
+from moe_mx.parallel.checkpoint.storage import Reader, Writer, check_files, write_file
+
+__all__ = ["CheckpointError", "exists", "export", "load", "read_extra", "save"]
+
+MODEL = "model/"
+
+StrPath = str | os.PathLike[str]
+Extra = Mapping[str, Any] | None
+
+
+@overload
+def save(
+    folder: StrPath, model: Model, optimizer: Optimizers = ..., extra: Extra = ..., *, background: Literal[True]
+) -> BackgroundSave: ...
+
+
+@overload
+def save(
+    folder: StrPath, model: Model, optimizer: Optimizers = ..., extra: Extra = ..., *, background: bool = ...
+) -> BackgroundSave | None: ...
+
+
+def save(
+    folder: StrPath, model: Model, optimizer: Optimizers = None, extra: Extra = None, *, background: bool = False
+) -> BackgroundSave | None:
+    """Writes a checkpoint. One that `folder` already holds stays valid until the new one is complete.
+
+    model: a module, tensors by name, or a list of those. The optimizers' parameters are among its tensors.
+    optimizer: one, or a list.
+    extra: anything that JSON can hold, such as the step. Rank 0's is kept.
+    background: returns once this rank's tensors are copied to host memory. Call the result's `wait` before the
+        process group ends. The next `save` or `load` waits too.
+    """
+    in_background.finish()
+    with together(CheckpointError):
+        named = named_tensors(model)
+        state, settings = optimizer_state.flatten(optimizer_state.listed(optimizer), named)
+        pieces = _pieces(named, state)
+        if background:
+            pieces = {name: on_host(tensor) for name, tensor in pieces.items()}
+        samples = sample_weights(named) if is_distributed() else {}
+        planner = SavePieces(pieces, _as_stored("optimizer", settings), samples)
+        writer = Writer(Replacement(Path(folder).absolute()), _as_stored("extra", dict(extra or {})))
+
+    def write(group: dist.ProcessGroup | None) -> None:
+        try:
+            _run(dcp.save, f"cannot save to {folder}", storage_writer=writer, planner=planner, process_group=group)
+        finally:
+            writer.replacement.close()
+            pieces.clear()
+
+    if background:
+        return in_background.start(write)
+    write(None)
+    return None
+
+
+def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[str, Any]:
+    """Loads a checkpoint in place and returns its `extra`. Names, shapes and files are checked before anything changes.
+
+    An optimizer may be new. It takes the saved hyperparameters, but keeps its own `fused` and `foreach`.
+    """
+    in_background.finish()
+    with together(CheckpointError):
+        index, named, optimizers = read_index(Path(folder)), named_tensors(model), optimizer_state.listed(optimizer)
+        shapes = {name: list(held(name, tensor).shape) for name, tensor in named.items()}
+    saved = {name.removeprefix(MODEL): list(t.size) for name, t in index.tensors.items() if name.startswith(MODEL)}
+    # Another pipeline stage may hold what this rank lacks.
+    unclaimed = set.intersection(*gather(saved.keys() - shapes).values())
+    with together(CheckpointError):
+        _check_fit(shapes, {name: shape for name, shape in saved.items() if name in shapes or name in unclaimed}, index)
+        prepared = [optimizer_state.prepare(each, named, index) for each in optimizers]
+        check_files(index, *((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
+    with together(CheckpointError):
+        _read(index, _pieces(named, {key: tensor for state, _ in prepared for key, tensor in state.items()}))
+    for each, (_, restored) in zip(optimizers, prepared, strict=True):
+        each.load_state_dict(restored)
+    return index.extra
+
+
+def exists(folder: StrPath) -> bool:
+    """Whether a save to `folder` has been completed, whatever has happened to its files since."""
+    return (Path(folder) / INDEX).is_file() or bool(completed_shards(Path(folder)))
+
+
+def read_extra(folder: StrPath) -> dict[str, Any]:
+    """The `extra` of a checkpoint. Any rank may call it alone."""
+    return read_index(Path(folder)).extra
+
+
+def export(folder: StrPath, file: StrPath) -> None:
+    """Writes the model's whole tensors to one safetensors file. One process calls it, and must have room for them."""
+    index, file = read_index(Path(folder)), Path(file)
+    check_files(index)
+    named = {
+        name.removeprefix(MODEL): torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+        for name, stored in index.tensors.items()
+        if name.startswith(MODEL)
+    }
+    _read(index, _pieces(named, {}))
+    try:
+        with replacing(file) as draft:
+            write_file(draft, named, {"format": "pt"})
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot write {file}: {error}") from error
+
+
+def _as_stored(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    """A copy, which the caller cannot change while it is being written."""
+    try:
+        return json.loads(json.dumps(values))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{name} holds a value that cannot be saved: {error}") from error
+
+
+def _pieces(named: dict[str, Tensor], state: dict[str, Tensor]) -> dict[str, Held]:
+    tensors = {MODEL + name: tensor for name, tensor in named.items()} | state
+    return {name: held(name, tensor) for name, tensor in tensors.items()}
+
+
+def _check_fit(ours: dict[str, list[int]], saved: dict[str, list[int]], index: Index) -> None:
+    if differing := [name for name in ours | saved if ours.get(name) != saved.get(name)]:
+        name, more = differing[0], f" ({len(differing) - 1} more differ)" if differing[1:] else ""
+        raise CheckpointError(
+            f"{index.folder} is of another model: {name} is {saved.get(name, 'missing')} there "
+            f"and {ours.get(name, 'missing')} here{more}"
+        )
+
+
+def _read(index: Index, pieces: dict[str, Held]) -> None:
+    planner = LoadPieces(pieces, index.tensors)
+    _run(dcp.load, f"cannot load {index.folder}", storage_reader=Reader(index), planner=planner, no_dist=True)
+
+
+def _run(action: Callable[..., object], failure: str, **arguments: Any) -> None:
+    """Calls `dcp.save` or `dcp.load`. The planner holds the tensors, so the state dict is empty."""
+    # `catch_warnings` would not be safe in a background save's thread.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    try:
+        action({}, **arguments)
+    except dcp.CheckpointException as failed:  # not an Exception, and it wraps KeyboardInterrupt too
+        rank, (error, _) = min(failed.failures.items())
+        if not isinstance(error, Exception):
+            raise error from None
+        raise CheckpointError(f"{failure} (on rank {rank}): {error}") from error

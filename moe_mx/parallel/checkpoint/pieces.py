@@ -1,0 +1,105 @@
+"""A model's tensors by name, and the pieces of them that this rank holds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_mx.parallel.checkpoint.index import CheckpointError
+
+Part = nn.Module | Mapping[str, Tensor]
+Model = Part | Sequence[Part]
+Samples = dict[tuple[str, torch.Size], tuple[torch.Size, list[float]]]  # by name and offsets: shape, a few values
+
+OWN_NAMES = 'give each pipeline stage names of its own, as nn.ModuleDict({f"stage{number}": stage}) does'
+
+
+def named_tensors(model: Model) -> dict[str, Tensor]:
+    """The tensors themselves, under the names they have without DDP or `torch.compile`."""
+    named: dict[str, Tensor] = {}
+    for part in model if isinstance(model, list | tuple) else [model]:
+        for name, tensor in _state(part).items():
+            if not isinstance(tensor, Tensor):
+                raise CheckpointError(f"the model's {name} is a {type(tensor).__name__}, but must be a tensor")
+            if tensor.is_meta:
+                raise CheckpointError(f"the model's {name} is on the meta device: call to_empty first")
+            if named.setdefault(name.replace("_orig_mod.", ""), tensor) is not tensor:
+                raise CheckpointError(f"two parts of the model have a tensor named {name}: {OWN_NAMES}")
+    return named
+
+
+def _state(part: object) -> Mapping[str, object]:
+    while isinstance(inner := getattr(part, "_orig_mod", None), nn.Module):
+        part = inner
+    if isinstance(part, DistributedDataParallel):
+        part = part.module
+    if not isinstance(part, nn.Module | Mapping):
+        raise CheckpointError(
+            f"model is a {type(part).__name__}, but must be a module, a dict of tensors or a list of those"
+        )
+    return part.state_dict(keep_vars=True) if isinstance(part, nn.Module) else part
+
+
+class Held(NamedTuple):
+    """A tensor's stored shape, and views of the pieces that are here, by their offsets in it."""
+
+    shape: torch.Size
+    pieces: dict[torch.Size, Tensor]
+
+
+def held(name: str, tensor: Tensor) -> Held:
+    tensor = tensor.detach()
+    if not isinstance(tensor, DTensor):
+        return Held(tensor.shape, {torch.Size([0] * tensor.ndim): tensor})
+    local = tensor.to_local()
+    if not local.numel():
+        return Held(_stored_shape(name, tensor), {})
+    offsets = tensor.__create_chunk_list__()[0].offsets
+    shape = _stored_shape(name, tensor)
+    if shape == tensor.shape:
+        return Held(shape, {torch.Size(offsets): local})
+    expert, first, row, column = offsets
+    rows = ((first + half) * tensor.shape[2] + row for half in range(local.shape[1]))
+    return Held(shape, {torch.Size([expert, row, column]): local[:, half] for half, row in enumerate(rows)})
+
+
+def _stored_shape(name: str, tensor: DTensor) -> torch.Size:
+    """A gate_up_proj that is split along its width is [E, 2, I, H]. It is stored as [E, 2 I, H], like any other."""
+    if tensor.ndim == 4 and tensor.shape[1] == 2 and "gate_up_proj" in name:
+        return torch.Size([tensor.shape[0], 2 * tensor.shape[2], tensor.shape[3]])
+    return tensor.shape
+
+
+def on_host(tensor: Held) -> Held:
+    """A copy that later steps leave as it is."""
+    return Held(tensor.shape, {offsets: piece.to("cpu", copy=True) for offsets, piece in tensor.pieces.items()})
+
+
+def sample_weights(named: Mapping[str, Tensor]) -> Samples:
+    """Leaves out vectors that are no parameters: statistics, such as a batch norm's, may differ between replicas."""
+    samples: Samples = {}
+    for name, tensor in named.items():
+        if isinstance(tensor, nn.Parameter) or (tensor.ndim > 1 and tensor.is_floating_point()):
+            shape, pieces = held(name, tensor)
+            for offsets, piece in pieces.items():
+                values = piece.flatten()[:: piece.numel() // 16 + 1]
+                samples[name, offsets] = shape, values.cpu().float().tolist()
+    return samples
+
+
+def check_replicas(of_ranks: Sequence[Samples]) -> None:
+    """One rank writes a piece that many hold, so they must hold the same, but for rounding."""
+    first: dict[tuple[str, torch.Size], int] = {}
+    for rank, samples in enumerate(of_ranks):
+        for key, (shape, values) in samples.items():
+            other = first.setdefault(key, rank)
+            its_shape, its_values = of_ranks[other][key]
+            alike = shape == its_shape and len(values) == len(its_values)
+            if not alike or math.dist(values, its_values) > 1e-4 * math.hypot(*values):
+                raise CheckpointError(
+                    f"ranks {other} and {rank} hold different weights under the one name {key[0]}: {OWN_NAMES}"
+                )
