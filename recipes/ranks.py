@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import functools
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -79,6 +81,27 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
         return None, str(error)
 
 
+def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that the living ranks share and no earlier attempt had. Each node counts restarts in its own way.
+
+    Rank 0 makes it up, and writes it on the tickets that the others draw. A ticket's number is never drawn twice.
+    """
+    if rank:
+        name = store.get(f"ticket {store.add('tickets', 1)}").decode()
+        store.add(f"{name} joined", 1)
+        return name
+    name, served, deadline = uuid.uuid4().hex, 0, time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(f"{name} joined", 0)) < size:
+        if time.monotonic() > deadline:
+            raise UsageError(f"only {joined} of {size} ranks started within {store.timeout}")
+        drawn = store.add("tickets", 0)
+        for ticket in range(served + 1, drawn + 1):
+            store.set(f"ticket {ticket}", name)
+        served = drawn
+        time.sleep(0.01)
+    return name
+
+
 @contextlib.contextmanager
 def start_ranks(device_type: str) -> Iterator[Ranks]:
     """Joins torchrun's job, if there is one: through NCCL if each rank has a GPU to itself, and otherwise gloo."""
@@ -93,7 +116,7 @@ def start_ranks(device_type: str) -> Iterator[Ranks]:
         return
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
     nccl = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     dist.init_process_group(
         "nccl" if nccl else "gloo", store=store, rank=rank, world_size=size, device_id=device if nccl else None
