@@ -1,9 +1,17 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("default", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("default")
+
+
+def pytest_configure(config):
+    # Each worker would start a thread for every core, and they would all wait for each other. Workers inherit this.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
