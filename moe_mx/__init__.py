@@ -12,6 +12,7 @@ from moe_mx.functional.probe import probe
 from moe_mx.functional.scaled import scaled_mm
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
+from moe_mx.nn.balancer import add_router_losses
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.linear import Linear, linear
 from moe_mx.nn.moe import MoE
@@ -27,6 +28,7 @@ __all__ = [
     "Linear",
     "MXTensor",
     "MoE",
+    "add_router_losses",
     "convert",
     "expert_parallel",
     "grouped_mm",

@@ -1,0 +1,222 @@
+"""Keeping the experts' loads even: the state that it takes, and how that survives what is done to a module."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from moe_mx import checks
+from moe_mx.nn import router_losses
+from moe_mx.nn.on_backward import CarryLoss, CountLoad, ShareFactor
+
+# The buffers that no checkpoint holds.
+TRANSIENT = ("load", "latest_losses", "loss_factor")
+
+
+class Pool(Protocol):
+    """The ranks whose tokens are balanced together."""
+
+    size: int
+
+    def sum(self, counts: Tensor) -> Tensor: ...
+
+
+def check_rate(name: str, rate: object) -> None:
+    if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        raise ValueError(f"{name} is {rate!r}, but must be a number that is 0 or more")
+
+
+class Balancer(nn.Module):
+    """The half of a `Router` that does not depend on how experts are chosen. `MoE` documents its arguments."""
+
+    bias: Tensor | None
+    load: Tensor  # of this rank's tokens
+    latest_losses: Tensor  # their weighted sum, then each of `loss_rates`. None without losses, like `loss_factor`
+    loss_factor: Tensor
+
+    # Pickles from before an option existed find its default here.
+    balance_over: Literal["micro_batch", "step"] = "micro_batch"
+    sequence_loss_rate = z_loss_rate = 0.0
+    keeps_float32 = False  # whether casts leave the parameters alone, as they do the buffers
+    pool: Pool | None = None
+
+    def __init__(
+        self,
+        num_experts: int,
+        top_k: int,
+        balance: Literal["loss", "bias"] | None,
+        balance_rate: float | None,
+        balance_over: Literal["micro_batch", "step"],
+        sequence_loss_rate: float,
+        z_loss_rate: float,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        checks.check_size("top_k", top_k, 1, num_experts)
+        checks.check_choice("balance", balance, ("loss", "bias", None))
+        checks.check_choice("balance_over", balance_over, ("micro_batch", "step"))
+        if balance_over == "step" and balance is None:
+            raise ValueError('balance_over is "step", but nothing is balanced: pass balance="loss" too')
+        if balance_rate is None:
+            balance_rate = 1e-2 if balance == "loss" else 1e-3
+        check_rate("balance_rate", balance_rate)
+        check_rate("sequence_loss_rate", sequence_loss_rate)
+        check_rate("z_loss_rate", z_loss_rate)
+        self.num_experts, self.top_k = num_experts, top_k
+        self.balance, self.balance_rate, self.balance_over = balance, balance_rate, balance_over
+        self.sequence_loss_rate, self.z_loss_rate = sequence_loss_rate, z_loss_rate
+        self.restart(device)
+        bias = torch.zeros(num_experts, device=device, dtype=torch.float32) if balance == "bias" else None
+        self.register_buffer("bias", bias)
+        self._remember_bias()
+
+    def loss_rates(self) -> dict[str, float]:
+        """Of the losses that are switched on."""
+        rates = {"balance": self.balance_rate} if self.balance == "loss" else {}
+        if self.sequence_loss_rate:
+            rates["sequence"] = self.sequence_loss_rate
+        if self.z_loss_rate:
+            rates["z"] = self.z_loss_rate
+        return rates
+
+    def carry_losses(
+        self, weights: Tensor, index: Tensor, logits: Tensor, scores: Tensor, mask: Tensor | None, length: int
+    ) -> Tensor:
+        """Notes the losses, and returns the routing weights tied to them. A token's `scores` sum to 1."""
+        rates, losses = self.loss_rates(), []
+        if "balance" in rates:
+            losses.append(router_losses.balance_loss(scores, mask, *self._batch(index, scores, mask)))
+        if "sequence" in rates:
+            losses.append(router_losses.sequence_loss(scores, mask, self.top_k, length))
+        if "z" in rates:
+            losses.append(router_losses.z_loss(logits, mask))
+        first, *others = (rate * loss for rate, loss in zip(rates.values(), losses, strict=True))
+        total = sum(others, first)
+        with torch.no_grad():
+            self.latest_losses[: len(losses) + 1] = torch.stack([total, *losses])
+        return CarryLoss.apply(weights, total, self.loss_factor) if total.requires_grad else weights
+
+    def _batch(self, index: Tensor, scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The load that the balance loss evens out, and the number of tokens that its mean score divides by."""
+        load = router_losses.count_slots(index.flatten(), self.num_experts)
+        tokens = router_losses.count_tokens(scores, mask)
+        if self.balance_over == "step":
+            load = load + self.load
+        if self.pool is None:
+            return load, tokens.clamp(min=1)
+        totals = self.pool.sum(torch.cat([load, tokens[None]]))
+        # Gradients are averaged over the ranks, so each rank divides by the mean of their tokens.
+        return totals[:-1], totals[-1].clamp(min=1) / self.pool.size
+
+    def count_on_backward(self, x: Tensor, index: Tensor) -> Tensor:
+        return CountLoad.apply(x, index, self.load)
+
+    @torch.no_grad()
+    def update_balance(self) -> Tensor:
+        load = self.load.clone() if self.pool is None else self.pool.sum(self.load)
+        self.load.zero_()
+        self._restore_bias()
+        if self.bias is not None:
+            self.bias.add_(self.balance_rate * (load.sum() - load * self.num_experts).sign())
+        return load
+
+    def restart(self, device: torch.device | str | None) -> None:
+        """Makes the transient buffers anew."""
+        load = torch.zeros(self.num_experts, device=device, dtype=torch.int64)
+        losses = factor = None
+        if self.loss_rates():
+            losses = load.new_zeros(4, dtype=torch.float32)
+            factor = load.new_ones((), dtype=torch.float32).view(torch.int32).clone()
+        for name, buffer in zip(TRANSIENT, (load, losses, factor), strict=True):
+            self.register_buffer(name, buffer, persistent=False)
+
+    # The bias moves in steps too small for 16 bits. FSDP1 casts buffers by replacing their `data`, which no method of
+    # a module sees, so a second reference keeps the float32 values alive.
+    def _remember_bias(self) -> None:
+        if self.bias is not None and self.bias.dtype == torch.float32:
+            self._uncast_bias = self.bias.detach()
+
+    def float32_bias(self) -> Tensor | None:
+        bias = self.bias
+        if bias is None or bias.dtype == torch.float32:
+            return bias
+        if self._uncast_bias.is_meta:
+            return bias.float()
+        uncast = self._uncast_bias.to(bias.device)
+        return torch.where(uncast.to(bias.dtype) == bias, uncast, bias)
+
+    def _restore_bias(self) -> None:
+        if self.bias is not None:
+            self.bias = self.float32_bias()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def uncast(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            kept = self.keeps_float32 or any(tensor is buffer for buffer in self._buffers.values())
+            return tensor.to(result.device) if kept and result.dtype != tensor.dtype else result
+
+        was_meta = self.load.is_meta
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        super()._apply(uncast, recurse=False)
+        self._remember_bias()
+        if was_meta:
+            self.restart(self.load.device)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A loader that builds models on the meta device, as transformers does, assigns uninitialized memory.
+        materialized = name in TRANSIENT and isinstance(value, Tensor) and getattr(self, name).is_meta
+        super().__setattr__(name, value)
+        if materialized:
+            value.zero_()
+            if name == "loss_factor":
+                value.view(torch.float32).fill_(1)
+        elif name == "bias":
+            self._remember_bias()
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._restore_bias()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._restore_bias()
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        # `assign=True` takes a module off the meta device.
+        loaded = [value for key, value in state_dict.items() if key.startswith(prefix) and isinstance(value, Tensor)]
+        if self.load.is_meta and loaded and args[0].get("assign_to_params_buffers"):
+            self.restart(loaded[0].device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "loss_factor" not in self._buffers:
+            load = self.load
+            self.restart(load.device)
+            self.load.copy_(load)
+        self._remember_bias()
+
+
+def balancers(model: nn.Module) -> list[Balancer]:
+    return [module for module in model.modules() if isinstance(module, Balancer)]
+
+
+def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
+    """`loss` plus the auxiliary losses of each `MoE` in `model`, from its latest forward pass in training mode.
+
+    Their gradients then follow whatever is done to the result, such as a division by the number of micro-batches or
+    a `GradScaler`'s scaling. Without this call, backward adds them with a factor of 1.
+    """
+    checks.check_tensor("loss", loss, None, (*checks.FLOATS, torch.float64))
+    if loss.numel() != 1:
+        raise ValueError(f"loss has shape {list(loss.shape)}, but must be one number: take its mean or its sum first")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if not (found := balancers(model)):
+        raise ValueError(f"model is a {type(model).__name__} without a moe_mx.MoE, so it has no router losses to add")
+    found = [each for each in found if each.training and each.loss_rates()]
+    if not found:
+        return loss
+    total = torch.stack([each.latest_losses[0].to(loss.device) for each in found]).sum(dtype=torch.float32)
+    return ShareFactor.apply(loss + total, *(each.loss_factor for each in found))

@@ -1,0 +1,89 @@
+"""What balancing does in the backward pass, which runs once even where checkpointing repeats the forward pass.
+
+The factor on the auxiliary losses reaches a layer through a tensor that is written after its forward pass, so it works
+under any checkpointing and in CUDA graphs. That tensor holds float32 bits as int32, which no wrapper casts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_mx.library import define
+from moe_mx.nn.router_losses import count_slots
+
+
+def _write_factor(factor: Tensor, value: Tensor) -> None:
+    # A compiled forward pass has saved `factor`, and would refuse a new version of it.
+    factor.data.view(torch.float32).copy_(value)
+
+
+# These two take `after`, a gradient that they do not read, so that no compiler moves them into the forward pass.
+def _add_load(load: Tensor, index: Tensor, after: Tensor) -> None:
+    load += count_slots(index.flatten(), len(load))
+
+
+def _read_factor(factor: Tensor, after: Tensor) -> Tensor:
+    return factor.view(torch.float32).clone()
+
+
+add_load_op = define("_add_load", _add_load, lambda load, index, after: None, mutates=("load",))
+read_factor_op = define("_read_factor", _read_factor, lambda factor, after: factor.new_empty((), dtype=torch.float32))
+write_factor_op = define("_write_factor", _write_factor, lambda factor, value: None, mutates=("factor",))
+
+
+def count_when_run(node: torch.autograd.graph.Node, load: Tensor, index: Tensor) -> None:
+    """The first backward pass that runs `node` adds the slots of `index` to `load`."""
+    uncounted = [index]
+
+    def count(grads: tuple[Tensor, ...]) -> None:
+        if uncounted:
+            _add_load(load, uncounted.pop(), grads[0])
+
+    node.register_prehook(count)
+
+
+class CountLoad(torch.autograd.Function):
+    """Passes x through. The first gradient that arrives adds the slots of `index` to `load`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, load: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.load = load
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.load is not None:
+            add_load_op(ctx.load, ctx.saved_tensors[0], grad)
+        if not torch.compiler.is_compiling():
+            ctx.load = None
+        return grad, None, None
+
+
+class CarryLoss(torch.autograd.Function):
+    """Passes x through. When its gradient arrives, `loss` gets the gradient `factor`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, factor: Tensor) -> Tensor:
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, read_factor_op(ctx.factor, grad), None
+
+
+class ShareFactor(torch.autograd.Function):
+    """Passes a model's loss through. Its gradient, which is the first of the pass, becomes each layer's factor."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *factors: Tensor) -> Tensor:
+        ctx.factors = factors
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for factor in ctx.factors:
+            write_factor_op(factor, grad.reshape(()).to(factor.device))
+        return grad, *(None for _ in ctx.factors)

@@ -1,0 +1,50 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+from moe_mx import parallel
+from tests.helpers import assert_close, moe_problem, run_moe
+from tests.parallel.ranks import my_rows, on_ranks
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks
+def test_a_step_on_two_ranks_balances_like_one(compiled):
+    options = {"balance": "loss", "balance_rate": 1.0, "balance_over": "step"}
+    alone, *_ = moe_problem(1, "cpu", dtype=torch.float32, **options)
+    parallel.pool_balance(layer := copy.deepcopy(alone))
+    forward = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    mine = my_rows([30, 10])
+    for x in torch.randn(2, 40, 64) + torch.randn(2, 1, 64):
+        mask = x[:, 0] > x[:, 0].quantile(0.3)
+        *_, expected = run_moe(alone, x, 0 * x, lambda x: alone(x, mask))  # noqa: B023
+        *_, gradient = run_moe(layer, x[mine], 0 * x[mine], lambda x: forward(x, mask[mine]))  # noqa: B023
+        for ours, wanted in ((gradient, expected), (layer.losses()["balance"], alone.losses()["balance"])):
+            dist.all_reduce(ours)
+            assert_close(ours / 2, wanted, 1e-4)
+    assert torch.equal(layer.update_balance(), alone.update_balance())
+
+
+@on_ranks
+def test_a_copy_stays_pooled_and_a_pickle_does_not():
+    layer, x, dy = moe_problem(20, "cpu", balance="loss")
+    parallel.pool_balance(layer)
+    for twin, slots in ((copy.deepcopy(layer), 80), (pickle.loads(pickle.dumps(layer)), 40)):
+        run_moe(twin, x, dy)
+        assert twin.update_balance().sum() == slots and not layer.load().any()
+
+
+@on_ranks
+def test_fsdp1_with_bfloat16_buffers_keeps_the_bias_exact():
+    layer, x, dy = moe_problem(40, "cpu", dtype=torch.float32, balance="bias")
+    layer.router.bias.copy_(torch.tensor([2.0, 2.003, 0.1003, 0]))
+    policy = MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16)
+    model = FullyShardedDataParallel(layer, mixed_precision=policy, device_id=torch.device("cpu"))
+    for _ in range(10):
+        model(x).backward(dy.bfloat16())
+        layer.update_balance()
+    torch.testing.assert_close(layer.router.bias, torch.tensor([1.99, 1.993, 0.1103, 0.01]))
