@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings, resolve
-from moe_mx.functional import probe
+from moe_mx.functional import engine, probe
 from moe_mx.functional.products import empty_gradient, project, weight_gradient
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Routing, Tokens
@@ -202,9 +202,12 @@ class FusedExperts(torch.autograd.Function):
         want_dx, want_dweights, want_dgate_up, want_ddown = ctx.needs_input_grad[:4]
         main_grads = ctx.gate_up_main_grad, ctx.down_main_grad
         dx_dtype = ctx.x_dtype if want_dx else None
+        sums = [engine.accumulator(main_grad) for main_grad in main_grads]
         dx, dweights, dgate_up, ddown = backward_op(
-            dy, x, h, weights, routing, gate_up, down, *main_grads, dx_dtype, want_ddown, ctx.config
+            dy, x, h, weights, routing, gate_up, down, *sums, dx_dtype, want_ddown, ctx.config
         )
+        for main_grad, accumulated in zip(main_grads, sums, strict=True):
+            engine.settle(main_grad, accumulated)
         return (
             dx if want_dx else None,
             dweights if want_dweights else None,

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default, encode, resolve
 from moe_mx.formats.tensor import MXTensor
-from moe_mx.functional import prequantized, probe
+from moe_mx.functional import engine, prequantized, probe
 from moe_mx.functional.products import empty_gradient, project, weight_gradient
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
@@ -116,7 +116,9 @@ def _gradients(ctx: Any, dy: Tensor, *saved: Tensor | None) -> tuple[Tensor | No
     checks.refuse_double_backward()
     want_dx, want_dw, want_dbias = ctx.needs_input_grad[:3]
     dx_dtype = ctx.x_dtype if want_dx else None
-    dx, dw, dbias = backward_op(dy, *saved, ctx.main_grad, dx_dtype, want_dbias, ctx.config)
+    accumulated = engine.accumulator(ctx.main_grad)
+    dx, dw, dbias = backward_op(dy, *saved, accumulated, dx_dtype, want_dbias, ctx.config)
+    engine.settle(ctx.main_grad, accumulated)
     want_dw = want_dw and ctx.main_grad is None
     return dx if want_dx else None, dw if want_dw else None, dbias if want_dbias else None
 
