@@ -1,53 +1,148 @@
 """The opt-in reuse of quantized weights across micro-batches."""
 
 import contextlib
-import threading
+import sys
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from moe_mx.config import Settings
-from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Operand
 
-# For the whole process, since backward runs on autograd's own threads. An entry dies with its weights' storage.
-_cache: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, tuple[int, Operand]]]
-_cache = weakref.WeakKeyDictionary()
-_open_scopes = 0
-_lock = threading.Lock()
+# The scope lives in torch's thread-local state, which a backward pass carries to autograd's own threads.
+KEY = "moe_mx.reuse_weights"
+
+
+@dataclass
+class _Use:
+    """One orientation of a weight, between two of its changes."""
+
+    operand: Operand | None = None
+    count: int = 0
+    expected_again: bool = True
+
+
+@dataclass
+class _Kept:
+    owner: weakref.ref[Tensor] | None  # the parameter whose version counts; None if nothing may be kept
+    version: int = -1
+    uses: dict[Hashable, _Use] = field(default_factory=dict)
+
+    def drop(self) -> None:
+        """A weight that was used once is cheaper to convert inside its GEMM, until it is used twice again."""
+        self.uses = {key: _Use(None, 0, use.count != 1) for key, use in list(self.uses.items())}
+
+
+class _Scope:
+    """Only a parameter's memory is known to hold the same thing from call to call: a compiler reuses its buffers."""
+
+    def __init__(self) -> None:
+        self.storages: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, _Kept]] = weakref.WeakKeyDictionary()
+
+    def note(self, owner: Tensor, values: Tensor) -> None:
+        views = self.storages.setdefault(values.untyped_storage(), {})
+        kept = views.get(values.data_ptr())
+        if kept is None or (kept.owner is not None and kept.owner() is None):
+            # Neither has a version that follows its values.
+            views[values.data_ptr()] = _Kept(
+                None if owner.is_inference() or _is_gathered(owner) else weakref.ref(owner)
+            )
+
+    def use_of(self, w: Tensor, how: Hashable) -> _Use | None:
+        base = w if w._base is None else w._base
+        if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
+            self.note(base, w)
+        kept = self.storages.get(w.untyped_storage(), {}).get(w.data_ptr())
+        owner = kept.owner() if kept and kept.owner else None
+        if kept is None or owner is None:
+            return None
+        if kept.version != owner._version:
+            kept.drop()
+            kept.version = owner._version
+        return kept.uses.setdefault((w.shape, w.stride(), w.dtype, how), _Use())
+
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Drops every weight, since optimizers may step a copy, and callbacks write through `.data` after a step."""
+        for views in list(self.storages.values()):
+            for kept in list(views.values()):
+                kept.drop()
+        # A compiled graph hands on views that no longer name their parameter.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if type(parameter) is nn.Parameter and parameter.ndim == 3:
+                    self.note(parameter, parameter)
+
+
+def _is_gathered(parameter: Tensor) -> bool:
+    """Whether FSDP fills this parameter from its shards. Keeping it whole would also undo the sharding."""
+    if getattr(parameter, "_fsdp_flattened", False):
+        return True
+    composable = sys.modules.get("torch.distributed._composable_state")
+    for state in [ref() for ref in composable._module_state_mapping.values()] if composable else ():
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        shards = (shard for group in groups if group for shard in group.fsdp_params)
+        if any(getattr(shard, "_unsharded_param", None) is parameter for shard in shards):
+            return True
+    return False
+
+
+def _feeds_a_graph(device: torch.device) -> bool:
+    """A CUDA graph must hold its own quantization, and the pool in which Inductor warms one up may keep nothing."""
+    if torch.cuda.is_current_stream_capturing():
+        return True
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not torch._C._is_key_in_tls("tree_manager_containers"):
+        return False
+    manager = trees.get_manager(device.index, create_if_none_exists=False)
+    return manager is not None and manager.stream == torch.cuda.current_stream(device)
+
+
+def _scope() -> _Scope | None:
+    return torch._C._get_obj_in_tls(KEY) if torch._C._is_key_in_tls(KEY) else None
 
 
 @contextlib.contextmanager
 def reuse_weights() -> Iterator[None]:
-    """Inside this scope, each weight is quantized once for forward and once for backward, and then reused.
+    """Inside this scope, each parameter is quantized once for forward and once for backward, until it changes.
 
-    It costs two bytes a weight until the scope ends. Step the optimizer outside it: fused optimizers change weights
-    in a way that cannot be seen from here.
+    It may span a whole training run, and costs two bytes a weight. It sees the step of any torch optimizer and any
+    in-place operation, but not a write through `.data` between two calls with no step between them.
     """
-    global _open_scopes
-    with _lock:
-        _open_scopes += 1
-    try:
+    if _scope() is not None:
         yield
+        return
+    scope = _Scope()
+    torch._C._stash_obj_in_tls(KEY, scope)
+    try:
+        with register_optimizer_step_post_hook(scope.after_step):
+            yield
     finally:
-        with _lock:
-            _open_scopes -= 1
-            if not _open_scopes:
-                _cache.clear()
+        scope.storages.clear()
+        if hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(KEY)
+        else:  # torch 2.11
+            torch._C._stash_obj_in_tls(KEY, None)
 
 
-def quantized_weights(w: Tensor, settings: Settings) -> Operand:
-    """w: [E, rows, depth]."""
-    how = (settings.tile, settings.rounding, settings.backend)
-    # A CUDA graph must hold its own quantization, or its replays would not follow the weights.
-    if not _open_scopes or (w.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return ops.quantize_weights(w, *how)
-    stream = torch.cuda.current_stream(w.device) if w.is_cuda else None
-    key = (w.storage_offset(), w.shape, w.stride(), w.dtype, stream, how)
-    version = 0 if w.is_inference() else w._version
-    views = _cache.setdefault(w.untyped_storage(), {})
-    if key not in views or views[key][0] != version:
-        views[key] = (version, ops.quantize_weights(w, *how))
-    return views[key][1]
+def note(parameter: Tensor, values: Tensor) -> None:
+    """Tells an open scope that `values` change only with `parameter`, as a DTensor's local tensor does."""
+    if (scope := _scope()) is not None:
+        scope.note(parameter, values)
+
+
+def reused(w: Tensor, how: Hashable, quantize: Callable[[], Operand]) -> Operand | None:
+    """What `quantize` returned since `w` last changed, or None if no scope keeps it."""
+    scope = _scope()
+    if scope is None or (w.is_cuda and _feeds_a_graph(w.device)):
+        return None
+    use = scope.use_of(w, (how, torch._C._cuda_getCurrentRawStream(w.get_device()) if w.is_cuda else None))
+    if use is None:
+        return None
+    use.count += 1
+    if use.operand is None and (use.expected_again or use.count > 1):
+        use.operand = quantize()
+    return use.operand

@@ -4,10 +4,15 @@ import torch
 from torch import Tensor
 
 from moe_mx.config import Settings
-from moe_mx.formats.reuse import quantized_weights
+from moe_mx.formats.reuse import reused
 from moe_mx.kernels import ops
 from moe_mx.kernels.dense_mx import as_operand
 from moe_mx.kernels.operands import Groups, Operand
+
+
+def quantized_weights(w: Tensor, s: Settings) -> Operand:
+    how = s.tile, s.rounding, s.backend
+    return reused(w, how, lambda: ops.quantize_weights(w, *how)) or ops.quantize_weights(w, *how)
 
 
 def project(
