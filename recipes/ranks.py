@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # The other ranks wait this long while the first reads the corpus.
 PATIENCE = datetime.timedelta(hours=24)
+START = dist.constants.default_pg_timeout  # as long as the store lets the other ranks wait
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
         name = store.get(f"ticket {store.add('tickets', 1)}").decode()
         store.add(f"{name} joined", 1)
         return name
-    name, served, deadline = uuid.uuid4().hex, 0, time.monotonic() + store.timeout.total_seconds()
+    name, served, deadline = uuid.uuid4().hex, 0, time.monotonic() + START.total_seconds()
     while (joined := 1 + store.add(f"{name} joined", 0)) < size:
         if time.monotonic() > deadline:
-            raise UsageError(f"only {joined} of {size} ranks started within {store.timeout}")
+            raise UsageError(f"only {joined} of {size} ranks started within {START}")
         drawn = store.add("tickets", 0)
         for ticket in range(served + 1, drawn + 1):
             store.set(f"ticket {ticket}", name)
