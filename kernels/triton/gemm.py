@@ -1,14 +1,14 @@
 """Launches the grouped products. Each method of `device.gemm` is a kernel of its own in the registry."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_mx.kernels.archs import BLOCK_SCALED
-from moe_mx.kernels.operands import TILE, Groups, Operand, ceil_div
-from moe_mx.kernels.registry import SHARED, arch_of
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, ceil_div
+from moe_mx.kernels.registry import SHARED, KernelUnavailable, arch_of
 from moe_mx.kernels.triton.quantize import expand
 from moe_mx.kernels.triton.runtime import ARCHS, FP8_ARCHS, Tiles, launch, register
 
@@ -24,24 +24,55 @@ class Tiling(NamedTuple):
     stages: int
 
 
+class ScaleTiles(Tiles):
+    """An operand's scales, read for `tiles` tiles of rows at a time."""
+
+    def __init__(self, scales: Tensor, tiles: int) -> None:
+        super().__init__(scales.flatten(-2), tiles, TILE_SCALES)
+
+    def argument(self, arch: str) -> Any:
+        flat = super().argument(arch)
+        if isinstance(flat, tuple):
+            return flat
+        # A TMA box is at most 256 wide, and `tcgen05.cp` needs the two halves of a tile side by side.
+        return flat.from_tensor(flat.base.unflatten(1, (-1, 256)), [self.shape[0], 2, 256])
+
+
 def tiling(method: str, arch: str) -> Tiling:
     """Those of sm_90 are the fastest measured. The others are chosen to fit shared memory and registers."""
     roomy = arch in ROOMY_ARCHS
     if method == "fp8":
         # On Hopper two such programs share a multiprocessor, and one multiplies while the other scales.
         return Tiling(64, 128, 128, 4, 3) if arch == "sm_90" else Tiling(128, 128, 128, 8, 3)
+    if method == "block_scaled" and roomy:
+        # Hopper runs this method only to check it, and needs room for the operands of Triton's emulation.
+        return Tiling(128, 256, 128, 8, 2 if arch == "sm_90" else 4)
     if method == "block_scaled":
-        return Tiling(128, 128, 128, 4, 3) if roomy else Tiling(128, 128, 128, 8, 2)
+        return Tiling(128, 128, 128, 8, 2 if "gfx" in arch else 3)
     return Tiling(128, 256, 64, 8, 4) if roomy else Tiling(128, 128, 64, 8, 2 if "gfx" in arch else 3)
+
+
+def _triton_release() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def _launch(
     program: str, method: str, tiles: int, cols: int, a: Operand, b: Operand, groups: Groups, *args: object
 ) -> None:
     """Covers `tiles` tiles of 128 rows by `cols` columns."""
-    t = tiling(method, arch_of(a.codes.device))
+    arch = arch_of(a.codes.device)
+    if method == "block_scaled" and arch == "sm_121" and _triton_release() < (3, 8):
+        # Its emulation is slower than our bf16 route, and mishandles the scale bytes 0 and 255.
+        raise KernelUnavailable("Triton before 3.8 has no block-scaled product for sm_121")
+    t = tiling(method, arch)
     a_values, b_values = (expand(x, groups) if method == "bf16" else x.codes.view(torch.float8_e4m3fn) for x in (a, b))
-    operands = Tiles(a_values, t.height, t.depth), a.scales, Tiles(b_values, t.width, t.depth), b.scales
+    a_scales, b_scales = (
+        ScaleTiles(x.scales, rows // TILE) if method == "block_scaled" else x.scales
+        for x, rows in ((a, TILE), (b, t.width))
+    )
+    operands = Tiles(a_values, t.height, t.depth), a_scales, Tiles(b_values, t.width, t.depth), b_scales
     count = tiles * ceil_div(cols, t.width)
     launch(program, count, a.codes.device, *operands, *args, method, t[:3], num_warps=t.warps, num_stages=t.stages)
 

@@ -5,7 +5,7 @@
 "block_scaled"  tensor cores that read MX scales themselves.
 "bf16"          operands that were expanded to bfloat16 beforehand.
 
-A program computes 128 rows, in one part or two. It is 128 columns wide wherever it reads scales.
+A program computes 128 rows, in one part or two, by 128 or 256 columns. "fp8" is always 128 wide.
 """
 
 import triton
@@ -41,9 +41,18 @@ def _load_tile(
 
 
 @triton.jit
-def _tile_scales(tile: tl.tensor) -> tl.tensor:
-    """[128, 4], from the blocked layout."""
-    return tl.load(tile + tl.arange(0, 512)).reshape(32, 4, 4).permute(1, 0, 2).reshape(128, 4)
+def _tile_scales(walk: tl.tuple, step: tl.tensor, col: tl.tensor, tiles: tl.constexpr) -> tl.tensor:
+    """[128 tiles, 4]: the scales of one step, from the blocked layout.
+
+    Triton moves them from shared to tensor memory with `tcgen05.cp` only if it finds just this chain of shapes.
+    Otherwise they pass through registers, and each MMA is waited for.
+    """
+    scales, tile, tile_step = walk[2:]
+    if isinstance(scales, tl.tensor_descriptor):
+        stored = scales.load([tile + step * tile_step, col // 64, 0])
+    else:
+        stored = _load_tile(scales, tile + step * tile_step, col * 4, tiles, 512)
+    return stored.reshape(tiles, 1, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(tiles * 128, 4)
 
 
 @triton.jit
@@ -79,23 +88,28 @@ def _main_loop(
     b: tl.tensor_descriptor,
     b_walk: tl.tuple,
     steps: tl.tensor,
+    length: tl.tensor,
     col_step: tl.constexpr,
     method: tl.constexpr,
     shape: tl.constexpr,
 ) -> tl.tuple:
     """Sums `steps` tiles of depth, and returns each part's sum.
 
-    A walk is an operand's first row, its rows a step, its first scales and its scale bytes a step.
+    A walk is an operand's first row, its rows a step, its scales, its first tile of rows and its tiles a step.
+    Each step moves `col_step` along the `length` tiles of a row.
     """
     height: tl.constexpr = shape[0]
     width: tl.constexpr = shape[1]
     depth: tl.constexpr = shape[2]
     parts: tl.constexpr = 128 // height
     slices: tl.constexpr = 128 // depth
-    a_row, a_step, a_scales, a_scale_step = a_walk
-    b_row, b_step, b_scales, b_scale_step = b_walk
+    a_row, a_step, a_scales, a_first, a_tile_step = a_walk
+    b_row, b_step, b_scales, b_first, b_tile_step = b_walk
     sums = (tl.zeros((height, width), tl.float32),) * parts
     if method == "fp8":
+        a_scales += a_first.to(tl.int64) * length * 512
+        b_scales += b_first.to(tl.int64) * length * 512
+        a_scale_step, b_scale_step = a_tile_step * 512 + col_step * 4, b_tile_step * 512 + col_step * 4
         ahead = _shared_scales(a_scales, b_scales, steps > 0, height)
     for turn in range(bound(steps * slices)):
         step = turn // slices
@@ -113,14 +127,15 @@ def _main_loop(
                 scale = scale_values(a_bytes[part]) * scale_values(b_byte)
                 total = _add_scaled(sums[part], tl.dot(a_tiles[part], b_tile), scale[:, None], part + 1 < parts)
             elif method == "block_scaled":
-                a_scale, b_scale = _tile_scales(a_scales), _tile_scales(b_scales)
+                a_scale, b_scale = _tile_scales(a_walk, step, col, 1), _tile_scales(b_walk, step, col, width // 128)
                 total = tl.dot_scaled(a_tiles[part], a_scale, "e4m3", b_tile, b_scale, "e4m3", sums[part])
             else:
                 total = dot(a_tiles[part], b_tile, sums[part])
             added += (total,)
         sums = added
-        a_scales += a_scale_step
-        b_scales += b_scale_step
+        if method == "fp8":
+            a_scales += a_scale_step
+            b_scales += b_scale_step
     return sums
 
 
@@ -154,10 +169,9 @@ def grouped_gemm(
         first = tl.load(starts + num_groups) + spare * 128
         count = rows - first
     if count > 0:
-        a_walk = first, 0, a_scales + chunk.to(tl.int64) * steps * 512, 512
-        b_tile = group.to(tl.int64) * tl.cdiv(cols, 128) + across
-        b_walk = group * cols + across * width, 0, b_scales + b_tile * steps * 512, 512
-        sums = _main_loop(a, a_walk, b, b_walk, tl.where(spare < 0, steps, 0), 128, method, shape)
+        a_walk = first, 0, a_scales, chunk, 0
+        b_walk = group * cols + across * width, 0, b_scales, group * tl.cdiv(cols, 128) + across * (width // 128), 0
+        sums = _main_loop(a, a_walk, b, b_walk, tl.where(spare < 0, steps, 0), steps, 128, method, shape)
         for part in tl.static_range(len(sums)):
             row, col = part * height + tl.arange(0, height), across * width + tl.arange(0, width)
             total = sums[part] + tl.load(fill)
@@ -209,14 +223,10 @@ def grouped_wgrad(
     group = tl.program_id(0) // (a_tiles * b_tiles)
     down, across = banded(tl.program_id(0) % (a_tiles * b_tiles), a_tiles, b_tiles)
     chunk = tl.load(chunk_starts + group)
-    a_walk = chunk * rows + down * 128, rows, a_scales + (chunk.to(tl.int64) * a_tiles + down) * 512, a_tiles * 512
-    b_walk = (
-        chunk * cols + across * width,
-        cols,
-        b_scales + (chunk.to(tl.int64) * b_tiles + across) * 512,
-        b_tiles * 512,
-    )
-    sums = _main_loop(a, a_walk, b, b_walk, tl.load(chunk_starts + group + 1) - chunk, 0, method, shape)
+    a_walk = chunk * rows + down * 128, rows, a_scales, chunk * a_tiles + down, a_tiles
+    b_step = tl.cdiv(cols, 128)
+    b_walk = chunk * cols + across * width, cols, b_scales, chunk * b_step + across * (width // 128), b_step
+    sums = _main_loop(a, a_walk, b, b_walk, tl.load(chunk_starts + group + 1) - chunk, 1, 0, method, shape)
     for part in tl.static_range(len(sums)):
         row, col = down * 128 + part * height + tl.arange(0, height), across * width + tl.arange(0, width)
         _store_gradient(sums[part] + tl.load(fill), out, strides, group, row, col, rows, cols, accumulate)
