@@ -3,11 +3,11 @@
 // A persistent block computes tiles of 128 rows by one or two halves of 128 columns. One warp loads 128 bytes of depth
 // a step into a ring of stages, and two warpgroups multiply 64 rows each. FP8 tensor cores sum in about 14 bits and
 // know no scales, so each step's product is scaled and added in fp32, while the other warpgroup has the tensor cores.
+#include "gemm_queue.cuh"
 #include "gemm_schedule.cuh"
 #include "gemm_store.cuh"
 
-constexpr int MATH_WARPS = 8, THREADS = 384, SHARED_BYTES = 227 * 1024;
-constexpr int TILE_BYTES = TILE * 128;
+using Tiles = TileQueue<Tile, 2>;
 
 // The layout of shared memory, and one thread's position in the ring.
 template <int HALVES>
@@ -15,8 +15,11 @@ struct Ring {
   static constexpr int STAGES = HALVES == 1 ? 4 : 3;
   static constexpr int CODE_BYTES = (1 + HALVES) * TILE_BYTES, SCALE_BYTES = TILE_SCALES + 16 * HALVES;
   static constexpr int STAGING = STAGES * CODE_BYTES, SCALES = STAGING + MATH_WARPS * STAGING_BYTES;
-  static constexpr int BARRIERS = SCALES + STAGES * SCALE_BYTES;
-  static_assert(BARRIERS + STAGES * 16 <= SHARED_BYTES);
+  static constexpr int BARRIERS = SCALES + STAGES * SCALE_BYTES, QUEUE = BARRIERS + STAGES * 16;
+  static_assert(HALVES == 1 || HALVES == 2, "a thread has registers for the sums of two halves");
+  static_assert(CODE_BYTES % SWIZZLE_BYTES == 0 && PIECE_BYTES % SWIZZLE_BYTES == 0, "boxes start where swizzles do");
+  static_assert(SCALE_BYTES % 16 == 0, "TMA copies whole vectors");
+  static_assert(QUEUE + Tiles::BYTES <= SHARED_BYTES);
 
   u32 base, stage = 0, parity = 0;
 
@@ -56,7 +59,7 @@ DEVICE void load_step(const Ring<HALVES>& ring, const Operands& in, const Tile& 
   barrier_arrive_expecting(full, ring.CODE_BYTES + (SCALED ? ring.SCALE_BYTES : 0));
   load_box(ring.a(), in.a, step * 128, tile.row, WGRAD ? batch : 0, full);
   if (tile.shares_b) {
-    load_box_to_both_blocks(ring.b() + rank * BOX_BYTES, in.b, step * 128, tile.column + rank * BOX_ROWS, batch, full);
+    load_box_to_cluster<2>(ring.b() + rank * BOX_BYTES, in.b, step * 128, tile.column + rank * BOX_ROWS, batch, full);
   } else {
     UNROLL for (int box = 0; box < 2; ++box)
       load_box(ring.b() + box * BOX_BYTES, in.b, step * 128, tile.column + box * BOX_ROWS, batch, full);
@@ -72,21 +75,17 @@ DEVICE void load_step(const Ring<HALVES>& ring, const Operands& in, const Tile& 
 }
 
 template <bool WGRAD, bool SCALED, int HALVES>
-DEVICE void load_tile(Ring<HALVES>& ring, const Operands& in, const Tile& tile) {
+DEVICE void load_tile(Ring<HALVES>& ring, const Tiles& tiles, const Operands& in, const Tile& tile) {
+  int left = tile.batches * in.depth_steps;
+  if (left <= Tiles::NOTICE) tiles.ask_for_next();
   _Pragma("unroll 1") for (int batch = tile.first_batch; batch < tile.first_batch + tile.batches; ++batch) {
     _Pragma("unroll 1") for (int step = 0; step < in.depth_steps; ++step, ring.advance()) {
       ring.wait_until_empty();
       __syncwarp();
       if (elect_one()) load_step<WGRAD, SCALED>(ring, in, tile, batch, step);
+      if (--left == Tiles::NOTICE) tiles.ask_for_next();
     }
   }
-}
-
-// Scale 255 comes out as Inf here. The codes under it are NaN, and so is their product.
-DEVICE float finite_scale(u32 byte) { return fmaxf(__uint_as_float(byte << 23), 0x1p-127f); }
-
-DEVICE void pin(float (&d)[64]) {
-  UNROLL for (float& x : d) pin(x);
 }
 
 // What a thread needs for one step: where its operands are, and the factors of its two rows in each half.
@@ -94,19 +93,33 @@ template <int USED>
 struct Step {
   u32 a16, b16;
   float factors[USED][2];
+  bool usual;
 };
+
+template <int HALVES>
+DEVICE float row_scale(const Ring<HALVES>& ring, int warp, int which) {
+  const u32 own = ring.a_scales() + scale_offset(16 * warp + threadIdx.x % 32 / 4);
+  return finite_scale(load_shared_byte(own + scale_offset(8 * which)));
+}
 
 template <int USED, int HALVES>
 DEVICE Step<USED> wait_for_step(const Ring<HALVES>& ring, int warp) {
   ring.wait_until_full();
-  const u32 own = ring.a_scales() + scale_offset(16 * warp + threadIdx.x % 32 / 4);
-  const float rows[2] = {finite_scale(load_shared_byte(own)), finite_scale(load_shared_byte(own + scale_offset(8)))};
-  Step<USED> step{ring.a16(warp), ring.b16(0)};
+  const float rows[2] = {row_scale(ring, warp, 0), row_scale(ring, warp, 1)};
+  Step<USED> step{ring.a16(warp), ring.b16(0), {}, true};
   UNROLL for (int half = 0; half < USED; ++half) {
-    const float tile = finite_scale(load_shared_byte(ring.b_scale(half)));
-    UNROLL for (int i = 0; i < 2; ++i) step.factors[half][i] = rows[i] * tile;
+    const u32 byte = load_shared_byte(ring.b_scale(half));
+    UNROLL for (int i = 0; i < 2; ++i) step.factors[half][i] = rows[i] * finite_scale(byte);
+    step.usual &= is_usual(byte);
   }
   return step;
+}
+
+DEVICE void start_products(float (&d)[64], u32 a16, u32 b16) {
+  pin(d);
+  mma_begin();
+  UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d, a16 + 2 * k, b16 + 2 * k, k > 0);
+  mma_commit();
 }
 
 // On the first USED halves. Between two of its batches of products, a warpgroup has only as long as one batch of the
@@ -114,18 +127,14 @@ DEVICE Step<USED> wait_for_step(const Ring<HALVES>& ring, int warp) {
 template <int USED, int HALVES, class Writer>
 DEVICE void multiply_e4m3(Ring<HALVES>& ring, Writer& writer, int warp, int steps, float (&sum)[HALVES][64]) {
   Step<USED> next = wait_for_step<USED>(ring, warp);
-  _Pragma("unroll 1") do {
+  _Pragma("unroll 1") while (__all_sync(ALL_LANES, steps && next.usual)) {
     const Step<USED> step = next;
     const Ring<HALVES> current = ring;
     ring.advance();
     --steps;
     UNROLL for (int half = 0; half < USED; ++half) {
       float d[64];
-      pin(d);
-      mma_begin();
-      UNROLL for (int k = 0; k < 4; ++k)
-        mma_e4m3(d, step.a16 + 2 * k, step.b16 + half * TILE_BYTES / 16 + 2 * k, k > 0);
-      mma_commit();
+      start_products(d, step.a16, step.b16 + half * TILE_BYTES / 16);
       if (half == 0 && (steps + warp / 4) % 2) writer.send_one();  // the warpgroups take turns
       if (half == USED - 1 && steps) next = wait_for_step<USED>(ring, warp);
       mma_wait();
@@ -133,7 +142,23 @@ DEVICE void multiply_e4m3(Ring<HALVES>& ring, Writer& writer, int warp, int step
       if (half == USED - 1) current.release();
       UNROLL for (int i = 0; i < 64; ++i) sum[half][i] = fmaf(d[i], step.factors[half][i / 2 % 2], sum[half][i]);
     }
-  } while (steps);
+  }
+
+  // From the first unusual scale on. On usual ones, this gives the same bits as the loop above.
+  _Pragma("unroll 1") for (; steps; --steps, ring.advance()) {
+    ring.wait_until_full();
+    UNROLL for (int half = 0; half < USED; ++half) {
+      float d[64];
+      start_products(d, ring.a16(warp), ring.b16(half));
+      const SplitScale scale = split(finite_scale(load_shared_byte(ring.b_scale(half))));
+      const float factors[2] = {scale.factor(row_scale(ring, warp, 0)), scale.factor(row_scale(ring, warp, 1))};
+      mma_wait();
+      pin(d);
+      UNROLL for (int i = 0; i < 64; ++i) sum[half][i] = fmaf(d[i] * scale.first, factors[i / 2 % 2], sum[half][i]);
+    }
+    __syncwarp();
+    ring.release();
+  }
 }
 
 template <int USED, int HALVES, class Writer>
@@ -141,14 +166,14 @@ DEVICE void multiply_bf16(Ring<HALVES>& ring, Writer& writer, int warp, int step
   _Pragma("unroll 1") do {
     writer.send_one();
     ring.wait_until_full();
-    UNROLL for (auto& half : sum) pin(half);
+    pin(sum);
     mma_begin();
     UNROLL for (int k = 0; k < 4; ++k)
       UNROLL for (int half = 0; half < USED; ++half)
         mma_bf16(sum[half], ring.a16(warp) + 2 * k, ring.b16(half) + 2 * k);
     mma_commit();
     mma_wait();
-    UNROLL for (auto& half : sum) pin(half);
+    pin(sum);
     ring.release();
     ring.advance();
   } while (--steps);
@@ -185,10 +210,12 @@ template <bool WGRAD, bool SCALED, int HALVES, class Out, Store STORE, bool ACCU
 __global__ __cluster_dims__(2) __launch_bounds__(THREADS, 1)
 void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
           const __grid_constant__ TensorMap out_map, const u8* a_scales, const u8* b_scales, const int* starts,
-          const int* chunk_starts, const Chunk* chunks, const float* fill, const float* bias, Out* out,
+          const int* chunk_starts, const Chunk* chunks, const float* fill, u32* tickets, const float* bias, Out* out,
           i64 batch_stride, i64 row_stride, i64 column_stride, int groups, int m, int n, int depth_steps, int band) {
   Ring<HALVES> ring{dynamic_shared_memory()};
+  Tiles tiles{ring.base + ring.QUEUE};
   if (threadIdx.x == 0) {
+    tiles.init(MATH_WARPS + 1);
     for (Ring<HALVES> each = ring; each.parity == 0; each.advance()) {
       barrier_init(each.full(), 1);
       barrier_init(each.empty(), 2 * MATH_WARPS);
@@ -196,26 +223,28 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
   }
   publish_barriers();
 
-  const Schedule<WGRAD, HALVES * TILE> schedule{chunk_starts, chunks, groups, m, n, band};
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= MATH_WARPS) {
-    shrink_registers<40>();
+    shrink_registers<OTHER_REGISTERS>();
     if (warp == MATH_WARPS) {
       const Operands in{a, b, a_scales, b_scales, ceil_div(m, TILE), ceil_div(n, TILE), depth_steps};
-      schedule.for_each_tile([&](const Tile& tile) { load_tile<WGRAD, SCALED>(ring, in, tile); });
+      tiles.for_each([&](const Tile& tile) { load_tile<WGRAD, SCALED>(ring, tiles, in, tile.known<WGRAD>()); });
       // The block must outlive the other block's last arrivals at its barriers.
       for (int i = 0; i < ring.STAGES; ++i, ring.advance()) ring.wait_until_empty();
+    } else if (warp == MATH_WARPS + 1) {
+      tiles.deal(Schedule<WGRAD, HALVES * TILE>{chunk_starts, chunks, groups, m, n, band}, tickets);
     } else if (!WGRAD) {
-      constexpr int SPARE = THREADS - 32 * (MATH_WARPS + 1);
+      constexpr int SPARE = THREADS - 32 * (MATH_WARPS + 2);
       fill_range<STORE == Store::ROWS>(out, i64(starts[groups]) * n, i64(m) * n, *fill,
                                        blockIdx.x * SPARE + threadIdx.x - (THREADS - SPARE), gridDim.x * SPARE);
     }
   } else {
-    grow_registers<232>();
+    grow_registers<MATH_REGISTERS>();
     Writer<Out, STORE, ACCUMULATE, !WGRAD, HALVES> writer{
         {out_map, out, batch_stride, row_stride, column_stride, n}, ring.staging(warp)};
-    schedule.for_each_tile([&](const Tile& tile) {
-      const int steps = tile.batches * depth_steps, rows = tile.rows;
+    tiles.for_each([&](const Tile& tile) {
+      const int steps = tile.known<WGRAD>().batches * depth_steps, rows = tile.rows;
+      writer.keep_at_most((steps - 1) / 2);
       if (warp / 4 * 64 >= rows) return pass(ring, steps);
       float sum[HALVES][64] = {};
       if (!WGRAD && bias) load_bias(sum, bias + i64(tile.group) * n + tile.column, n - tile.column);

@@ -1,4 +1,4 @@
-// Which tile of the result each block computes, and in what order.
+// The tiles of the GEMM on quantized operands, in the order in which they are handed out.
 //
 // The two blocks of a cluster take two tiles, one above the other, so that they can share the loads of B.
 // Clusters sweep down a band of a few tile columns before they start the next, which keeps that band of B in L2.
@@ -11,7 +11,13 @@ struct Tile {
   int row_tile;   // in A's scales
   int column;
   int first_batch, batches;  // the matrices of B to sum over: one expert's weights, or its chunks
-  bool shares_b;
+  int shares_b;
+
+  // With constants for the fields that never vary.
+  template <bool WGRAD>
+  DEVICE Tile known() const {
+    return {group, row, rows, row_tile, column, first_batch, WGRAD ? batches : 1, WGRAD || shares_b};
+  }
 };
 
 // Forward and dgrad multiply chunks of A [m, depth] by their group's B [groups, n, depth].
@@ -21,27 +27,16 @@ struct Schedule {
   const int* chunk_starts;
   const Chunk* chunks;
   int groups, m, n, band;
+  u32 row_tiles = WGRAD ? ceil_div(m, TILE) : chunk_starts[groups];
 
-  // A whole warp must call it. Its lanes work out 32 tiles at once, so that little latency lies between two tiles.
-  template <class Work>
-  DEVICE void for_each_tile(Work work) const {
-    const u32 row_tiles = WGRAD ? ceil_div(m, TILE) : uniform(chunk_starts[groups]), clusters = gridDim.x / 2;
-    const u32 count = (row_tiles + 1) / 2 * ceil_div(n, COLUMNS) * (WGRAD ? groups : 1);
-    Tile own;
-    for (u32 index = blockIdx.x / 2, lane = 0; index < count; index += clusters, lane = (lane + 1) % 32) {
-      if (lane == 0) own = tile_at(min(index + threadIdx.x % 32 * clusters, count - 1), row_tiles);
-      const auto get = [&](int field) { return __shfl_sync(ALL_LANES, field, lane); };
-      work(Tile{get(own.group), get(own.row), get(own.rows), get(own.row_tile), get(own.column), get(own.first_batch),
-                WGRAD ? get(own.batches) : 1, WGRAD || get(own.shares_b)});
-    }
-  }
+  DEVICE u32 count() const { return (row_tiles + 1) / 2 * ceil_div(n, COLUMNS) * (WGRAD ? groups : 1); }
 
-  DEVICE Tile tile_at(u32 index, u32 row_tiles) const {
+  DEVICE Tile tile_at(u32 index, u32 rank) const {
     const u32 pairs = (row_tiles + 1) / 2, across = ceil_div(n, COLUMNS);
     const u32 group = WGRAD ? index / (pairs * across) : 0, in_group = index - group * pairs * across;
     const u32 left = in_group / (pairs * band) * band, in_band = in_group - left * pairs;
     const u32 width = min(u32(band), across - left);
-    const int row_tile = in_band / width * 2 + blockIdx.x % 2, column = (left + in_band % width) * COLUMNS;
+    const int row_tile = in_band / width * 2 + rank, column = (left + in_band % width) * COLUMNS;
     const int last = row_tiles - 1, real = min(row_tile, last);
     if constexpr (WGRAD) {
       const int rows = max(0, min(m - row_tile * TILE, TILE)), first = chunk_starts[group];

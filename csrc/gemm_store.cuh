@@ -1,6 +1,6 @@
 // Writing a warp's part of a GEMM tile: 16 rows, and 128 columns for each set of 64 sums.
 #pragma once
-#include "floats.cuh"
+#include "gemm.cuh"
 
 // Which dimension of the result is contiguous and aligned, so that TMA can write it.
 enum class Store { ROWS, COLUMNS, STRIDED };
@@ -20,9 +20,6 @@ struct Place { int batch, row, rows, column; };
 
 DEVICE int sum_row(int i) { return threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
 DEVICE int sum_column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
-// 16 bytes in rows of 128, under TMA's 128-byte swizzle.
-DEVICE u32 swizzled(u32 row, u32 vector) { return row * 128 + (vector ^ row % 8) * 16; }
 
 template <bool ACCUMULATE, class Out, int HALVES>
 DEVICE void store_strided(const float (&sum)[HALVES][64], const Result<Out>& out, Place at) {
@@ -92,9 +89,14 @@ struct Writer {
     --waiting, next.column += PIECE_COLUMNS;
   }
 
+  // A short tile has too few steps to send a piece in each.
+  DEVICE void keep_at_most(int pieces) {
+    _Pragma("unroll 1") while (waiting > pieces) send_one();
+  }
+
   // Afterwards, the shared memory is free.
   DEVICE void finish() {
-    _Pragma("unroll 1") while (waiting) send_one();
+    keep_at_most(0);
     wait_for_stores();
     __syncwarp();
   }
@@ -116,16 +118,3 @@ struct Writer {
     }
   }
 };
-
-// Sets out[first:end], with `thread` one of `threads`. `out` is aligned to 16 bytes if VECTOR, and so are the bounds.
-template <bool VECTOR, class Out>
-DEVICE void fill_range(Out* out, i64 first, i64 end, float value, i64 thread, i64 threads) {
-  if constexpr (VECTOR) {
-    const u32 word = same<Out, float> ? __float_as_uint(value) : pack<Out>(value, value);
-    constexpr int STEP = 16 / sizeof(Out);
-    for (i64 i = first + thread * STEP; i < end; i += threads * STEP)
-      *reinterpret_cast<uint4*>(out + i) = uint4{word, word, word, word};
-  } else {
-    for (i64 i = first + thread; i < end; i += threads) out[i] = from_float<Out>(value);
-  }
-}

@@ -40,11 +40,14 @@ DEVICE u32 e4m3_to_fp16_pair(u16 codes) {
   return pair;
 }
 
-// For each half of two bf16 pairs, the larger magnitude under an arbitrary sign. NaN wins.
+// For each T in two words, the larger magnitude under an arbitrary sign. NaN wins.
+template <class T = bf16>
 DEVICE u32 larger_magnitudes(u32 a, u32 b) {
-  u32 pair;
-  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
+  u32 word;
+  if constexpr (same<T, bf16>) asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  else if constexpr (same<T, fp16>) asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  else asm("max.NaN.xorsign.abs.f32 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
 }
 
 DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
@@ -65,6 +68,12 @@ DEVICE float fast_reciprocal(float x) {
 
 // Keeps the compiler from moving a register's uses across an asynchronous product.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+template <class T, int COUNT>
+DEVICE void pin(T (&values)[COUNT]) {
+  UNROLL for (T& x : values) pin(x);
+}
 
 // Global and shared memory.
 
@@ -95,6 +104,18 @@ DEVICE u32 load_shared_byte(u32 address) {
   return v;
 }
 
+DEVICE u32 load_shared_word(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  return v;
+}
+
+DEVICE uint2 load_shared_pair(u32 address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
 DEVICE uint4 load_shared_vector(u32 address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -104,11 +125,31 @@ DEVICE uint4 load_shared_vector(u32 address) {
   return v;
 }
 
+DEVICE void store_shared_word(u32 address, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 DEVICE void store_shared_pair(u32 address, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
 }
 
 // Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8.
+template <bool TRANSPOSE>
+DEVICE uint4 load_matrices(u32 address) {
+  uint4 m;
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                 : "r"(address)
+                 : "memory");
+  return m;
+}
+
 template <bool TRANSPOSE>
 DEVICE void store_matrices(u32 address, const u32 (&m)[4]) {
   if constexpr (TRANSPOSE)
@@ -146,15 +187,41 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// The same place in the shared memory of the cluster's block `rank`.
+DEVICE u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
-  asm volatile("{.reg .b32 remote;"
-               " mapa.shared::cluster.u32 remote, %0, %1;"
-               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(rank)
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting_in_block(u32 barrier, u32 bytes, u32 rank) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(in_block(barrier, rank)), "r"(bytes)
                : "memory");
+}
+
+// Counts as 16 of the bytes that the barrier expects.
+DEVICE void send_vector(u32 to, int4 v, u32 barrier, u32 rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   in_block(to, rank)),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(in_block(barrier, rank))
+               : "memory");
+}
+
+// Waits for `THREADS` threads to call it with the same `name`, which is from 1 to 15.
+template <int THREADS>
+DEVICE void meet(u32 name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
 }
 
 template <int COUNT>
@@ -175,10 +242,12 @@ DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barr
                : "memory");
 }
 
-DEVICE void load_box_to_both_blocks(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+template <int BLOCKS>
+DEVICE void load_box_to_cluster(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+  if constexpr (BLOCKS == 1) return load_box(to, map, x, y, z, barrier);
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier),
-               "h"(u16(0b11))
+               "h"(u16((1 << BLOCKS) - 1))
                : "memory");
 }
 
@@ -205,15 +274,23 @@ DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
 
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until this thread's stores have read their shared memory.
-DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Waits until this thread's stores, but for its last LEFT commits, have read their shared memory.
+template <int LEFT = 0>
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LEFT) : "memory");
+}
 
-// Warpgroup products: d[64 x 128] (+)= a[64 x 32 bytes] b[128 x 32 bytes]^T.
+// Warpgroup products: d[64 x n] (+)= a[64 x 32 bytes] b[n x 32 bytes]^T, with n / 2 registers in d.
 // In d, register i of lane l in warp w is row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2.
 
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Waits for all batches of products but the last LEFT.
+template <int LEFT = 0>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
 
 // Rows of 128 bytes under the 128-byte swizzle, from `address16`, the address in units of 16 bytes.
 DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) << 32 | u64(1) << 62; }
@@ -231,6 +308,16 @@ DEVICE void mma_e4m3(float (&d)[64], u32 a16, u32 b16, bool add) {
                " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 " MMA_D ", %64, %65, add, 1, 1;}"
                : MMA_64
                : "l"(matrix_descriptor(a16)), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
+// In a, register i of lane l in warp w is row 16 w + l / 4 + 8 (i % 2), and four bytes from 16 (i / 2) + 4 (l % 4).
+DEVICE void mma_e4m3(float (&d)[32], const u32 (&a)[4], u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;"
+               " wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3"
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
+               "%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, add, 1, 1;}"
+               : MMA_16(0), MMA_16(16)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
 }
 
 DEVICE void mma_bf16(float (&d)[64], u32 a16, u32 b16) {

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_mx.kernels.cuda import driver, tiling
+from moe_mx.kernels.cuda import tiling
 from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned, ceil_div
@@ -63,7 +63,7 @@ def _multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Te
     # On average, a group's last chunk is half full.
     chunks = max(1, min(groups.num_chunks, groups.rows, groups.rows // TILE + ceil_div(count, 2)))
     work = (count, ceil_div(m, TILE), n, ceil_div(chunks * steps, count)) if wgrad else (1, chunks, n, steps)
-    halves, band, blocks = tiling.choose(*work, driver.multiprocessors(out.device))
+    halves, band, blocks = tiling.choose(*work, tiling.usable_multiprocessors(out.device))
     strides = out.stride() if wgrad else (m * n, n, 1)
     store, result = _result_map(out, strides, accumulate)
     launch(
@@ -72,7 +72,7 @@ def _multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Te
         out,
         blocks,
         *(a.tensor_map(TILE), b.tensor_map(halves * TILE // 2), result, a.scales, b.scales),
-        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, bias),
+        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias),
         out,
         *(*strides, count, m, n, steps, band),
     )

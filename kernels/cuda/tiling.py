@@ -3,6 +3,9 @@
 import functools
 from typing import NamedTuple
 
+import torch
+
+from moe_mx.kernels.cuda import driver
 from moe_mx.kernels.operands import TILE, ceil_div
 
 # Costs, in the time of one step of depth on a 128 x 128 half of a wide tile.
@@ -12,11 +15,18 @@ TILE_START = 0.5
 
 BAND_COLUMNS = 2048
 
+SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
+
 
 class Tiling(NamedTuple):
     halves: int  # of 128 columns, in a tile
     band: int  # tile columns that are swept together
     blocks: int
+
+
+def usable_multiprocessors(device: torch.device) -> int:
+    """All but those that torch's SM carve-out keeps from GEMMs, and at least the two of a cluster."""
+    return max(2, driver.multiprocessors(device) - max(0, torch._C._get_sm_carveout_experimental() or 0))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,3 +45,17 @@ def choose(batches: int, row_tiles: int, columns: int, steps: int, multiprocesso
     across = ceil_div(columns, halves * TILE)
     band = ceil_div(across, ceil_div(across * halves * TILE, BAND_COLUMNS))
     return Tiling(halves, band, 2 * min(clusters, pairs(halves)))
+
+
+class Passes(NamedTuple):
+    slabs: int  # the most in one pass
+    blocks: int
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_passes(groups: int, rows: int, columns: int, multiprocessors: int) -> Passes:
+    """For the converting GEMM. Passes are as long as can be, unless shorter ones give idle clusters work."""
+    clusters, across, busy = multiprocessors // 2, ceil_div(columns, 2 * TILE), min(groups, rows)
+    passes = max(1, clusters // (busy * across))
+    slabs = min(MOST_SLABS, ceil_div(rows, busy * passes * SLAB)) if passes > 1 else MOST_SLABS
+    return Passes(slabs, 2 * min(clusters, (busy + rows // (slabs * SLAB)) * across))

@@ -5,7 +5,8 @@ import torch
 import moe_mx
 from moe_mx import Config
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import Region, Tokens
+from moe_mx.kernels.cuda import converting
+from moe_mx.kernels.operands import Region, StoredWeights, Tokens
 from tests.helpers import layer_problem, problem, run, run_layer
 
 SIZES = [44, 0, 1, 300, 129, 0]
@@ -41,4 +42,18 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     ops.to_blocked(scales[None], "cuda")
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
+
+    x, w, _, offs = drawn(272, 144, spare_rows=3)
+    groups = ops.plan_groups(offs, len(x), "cuda")
+    a, _ = ops.quantize_tokens(Tokens(x), groups, Region.ROW, None, "rceil", "cuda")
+    codes, scales = w.mT.to(torch.float8_e4m3fn).view(torch.uint8), torch.ones(len(SIZES), 2, 3, device=device)
+    for stored, dtype in [
+        (StoredWeights(w.mT.contiguous()), torch.bfloat16),
+        (StoredWeights(w.mT.float()), torch.float32),
+        (StoredWeights(codes, scales), torch.bfloat16),
+    ]:
+        results.append(x.new_empty((len(x), 144), dtype=dtype))
+        converting.weights_gemm(
+            a, stored, "rceil", groups, torch.ones(len(SIZES), 144, device=device), results[-1], "cuda"
+        )
     return [*results, bias.grad, main_grad]
