@@ -320,11 +320,12 @@ def test_the_load_counts_once_when_backward_is_split(router, split):
     trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
     expected, load = run_moe(layer, x, dy)[2:][: len(trained)], layer.update_balance()
     layer.zero_grad()
-    y = layer(x.requires_grad_()).clone()
+    y = layer(x.requires_grad_())
     if split == "autograd.grad":
         torch.autograd.grad(y, x, dy, retain_graph=True)
     else:
-        _, groups = stage_backward_input([y], [dy], [x], iter(trained))
+        # This detaches what it is given, and torch 2.11 then loses the graph of any `autograd.Function`.
+        _, groups = stage_backward_input([y.clone()], [dy], [x], iter(trained))
     if router == "trained":
         assert not layer.load().any()
     if split == "autograd.grad":
