@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = ("megatron", "peft", "torchao", "torchtitan", "transformers")
+OPTIONAL = ("liger_kernel", "megatron", "peft", "torchao", "torchtitan", "transformers", "trl")
 
 
 def samples(page):
