@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from moe_mx import checks
 from moe_mx.integrations.adapter import is_transposed
@@ -18,6 +18,8 @@ from moe_mx.parallel.agreement import check_same, gather, together
 from moe_mx.parallel.balance import pool_balance
 from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.parallel.forward import ShardedForward, config_of, is_fused
+from moe_mx.parallel.meshes import check_mesh, group_of
+from moe_mx.parallel.parameters import broken_tie, shard_parameters
 from moe_mx.parallel.plan import Placement
 
 Wire = Literal["auto", "mxfp8", "bf16"]
@@ -92,13 +94,15 @@ def expert_parallel(
         for name, experts in found.items():
             if obstacle := _obstacle(experts, owners, width if split_width else None, chunks):
                 raise ValueError(f"cannot shard {name or type(experts).__name__}: {obstacle}")
+        if obstacle := broken_tie(module, found.values(), mesh, split_width):
+            raise ValueError(f"cannot shard the experts of {type(module).__name__}: {obstacle}")
     options = {"wire": wire, "chunks": chunks, "split_width": split_width}
     check_same("the arguments of expert_parallel", describe(module) | options, group)
 
     numbers = next(iter(gather([next(_layers) for _ in found], group).values()))
     for number, experts in zip(numbers, found.values(), strict=True):
         placement = Placement(group, len(experts.get_parameter("down_proj")), owners, width, chunks)
-        _shard_parameters(experts, mesh, split_width)
+        shard_parameters(experts, mesh, split_width)
         vars(experts)["forward"] = ShardedForward(experts, placement, wire, number)
     pool_balance(module, group)
     # On a smaller mesh the experts have replicas, whose gradients only `Layout.ddp` averages.
@@ -108,19 +112,13 @@ def expert_parallel(
 
 
 def _group_of(mesh: DeviceMesh, split_width: bool) -> dist.ProcessGroup:
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a DeviceMesh")
+    check_mesh(mesh)
     if mesh.ndim > (2 if split_width else 1):
         raise ValueError(
             f"mesh has {mesh.ndim} dimensions, but must have one, or two with split_width=True: "
             'pass the part that holds the experts, such as mesh["expert"]'
         )
-    if mesh.ndim > 1 and not mesh.mesh_dim_names:
-        raise ValueError("mesh has two dimensions, so it must have mesh_dim_names")
-    ranks = mesh.mesh.flatten().tolist()
-    if ranks != sorted(ranks):
-        raise ValueError(f"mesh holds the ranks {ranks}, but they must be in ascending order")
-    return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+    return group_of(mesh)
 
 
 def _obstacle(experts: Any, owners: int, width: int | None, chunks: int) -> str | None:
@@ -145,14 +143,3 @@ def _obstacle(experts: Any, owners: int, width: int | None, chunks: int) -> str 
         if (intermediate := parameters["down_proj"].shape[2]) % width:
             return f"its intermediate size, {intermediate}, does not divide among {width} ranks"
     return None
-
-
-def _shard_parameters(experts: nn.Module, mesh: DeviceMesh, split_width: bool) -> None:
-    placements = [Shard(0)] * (mesh.ndim - 1) + [Shard(2 if split_width else 0)]
-    for name, parameter in list(experts.named_parameters()):
-        whole = parameter.detach()
-        if split_width and name == "gate_up_proj":
-            whole = whole.unflatten(1, (2, -1))  # so that a rank holds the same rows of gate and up
-        # The clone lets the other ranks' experts be freed.
-        shard = distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
-        experts.register_parameter(name, nn.Parameter(shard, parameter.requires_grad))
