@@ -9,9 +9,7 @@ from typing import Any
 from moe_mx.errors import UsageError
 from moe_mx.recipes import folder
 from moe_mx.recipes.folder import Row
-from moe_mx.recipes.plot import NO_MATPLOTLIB, held_out_losses, plot_losses
-
-PLOT_FORMATS = (".png", ".svg", ".pdf")
+from moe_mx.recipes.plot import NO_MATPLOTLIB, check_plot_path, held_out_losses, plot_losses
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.out.suffix.lower() not in PLOT_FORMATS:
-        raise UsageError(f"--out is {args.out}, but must end in {', '.join(PLOT_FORMATS)}")
+    check_plot_path(args.out, "--out")
     (a, about_a), (b, about_b) = _read(args.run_a), _read(args.run_b)
     names = {}
     for letter, path, about, rows in (("A", args.run_a, about_a, a), ("B", args.run_b, about_b, b)):

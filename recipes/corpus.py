@@ -1,71 +1,73 @@
-"""Text as one file of tokens, read a sequence at a time, so that its size is bounded by the disk alone."""
+"""Tokens as sequences, read a few at a time, so that their number is bounded by the disk alone."""
 
+import bisect
 import hashlib
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from moe_mx.errors import UsageError
-from moe_mx.files import replacing
-from moe_mx.recipes.text import documents, text_of
+from moe_mx.recipes.shards import Shard
 
-HELD_OUT_EVERY = 20  # one sequence in 20 is never trained on
-
-
-class Encoder(Protocol):
-    name: str  # changes whenever the tokens would
-    dtype: str
-
-    def render(self, record: dict[str, Any]) -> str:
-        """The text of a JSON Lines record."""
-
-    def encode(self, document: Iterator[str]) -> Iterator[bytes]:
-        """A document's tokens, as the bytes of `dtype`."""
+HELD_OUT_EVERY = 20  # Without data to evaluate on, one sequence in 20 is never trained on.
+IGNORED = -100  # a target that is not trained on
 
 
-class Bytes:
-    """Each byte of UTF-8 is a token."""
+@dataclass(frozen=True)
+class Batch:
+    """Each is int64 [sequences, length]."""
 
-    name, dtype, vocabulary = "bytes", "u1", 256
+    inputs: Tensor
+    targets: Tensor
+    positions: Tensor | None = None  # within each conversation, and -1 for padding
 
-    def render(self, record: dict[str, Any]) -> str:
-        text = text_of(record)
-        return text + "\n" if text and not text.endswith("\n") else text
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.inputs[rows], self.targets[rows], None if self.positions is None else self.positions[rows])
 
-    def encode(self, document: Iterator[str]) -> Iterator[bytes]:
-        return (piece.encode() for piece in document)
+    def to(self, device: torch.device) -> "Batch":
+        def move(x: Tensor) -> Tensor:
+            return x.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x
+
+        return Batch(move(self.inputs), move(self.targets), None if self.positions is None else move(self.positions))
+
+    def count(self) -> Tensor:
+        """The targets that are trained on."""
+        return (self.targets != IGNORED).sum()
 
 
-def tokenize(files: Sequence[Path], encoder: Encoder, path: Path) -> str:
-    """Writes the tokens to `path`, unless it holds those of these very files already. Returns their SHA-256."""
-    index = path.with_suffix(".json")
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    sources = hashlib.sha256(json.dumps([encoder.name, stamps]).encode()).hexdigest()
-    try:
-        known = json.loads(index.read_bytes())
-        if known["sources"] == sources and known["bytes"] == path.stat().st_size:
-            return known["sha256"]
-    except (OSError, ValueError, KeyError):
-        pass  # It is only a cache.
-    index.unlink(missing_ok=True)
-    digest = hashlib.sha256()
-    bar = tqdm(desc="reading", unit="token", unit_scale=True, delay=2, leave=False)
-    with bar, replacing(path, sole_writer=True) as draft, draft.open("wb") as out:
-        for file in files:
-            for document in documents(file, encoder.render):
-                for tokens in encoder.encode(document):
-                    out.write(tokens)
-                    digest.update(tokens)
-                    bar.update(len(tokens) // np.dtype(encoder.dtype).itemsize)
-    with replacing(index, sole_writer=True) as draft:
-        draft.write_text(json.dumps({"sources": sources, "bytes": path.stat().st_size, "sha256": digest.hexdigest()}))
-    return digest.hexdigest()
+class Sequences(Protocol):
+    tokens: int
+    count: int
+
+    def read(self, indices: Sequence[int]) -> Batch: ...
+
+
+class Stream:
+    """Shards end to end, cut into sequences of `length` + 1 tokens: the inputs, and one more for the last target."""
+
+    def __init__(self, shards: Sequence[Shard], length: int) -> None:
+        self.shards, self.width = shards, length + 1
+        *self.starts, self.tokens = itertools.accumulate((shard.tokens for shard in shards), initial=0)
+        self.count = self.tokens // self.width
+
+    def read(self, indices: Sequence[int]) -> Batch:
+        parts = []
+        for index in indices:
+            at, end = index * self.width, (index + 1) * self.width
+            while at < end:
+                n = bisect.bisect_right(self.starts, at) - 1
+                parts.append(self.shards[n].read(at - self.starts[n], end - at).astype(np.int64))
+                at += len(parts[-1])
+        tokens = torch.from_numpy(np.concatenate(parts)).view(-1, self.width)
+        return Batch(tokens[:, :-1], tokens[:, 1:])
+
+    def __str__(self) -> str:
+        return f"{self.count:,} sequences"
 
 
 def shuffled(position: int, size: int, key: bytes) -> int:
@@ -86,23 +88,20 @@ def shuffled(position: int, size: int, key: bytes) -> int:
 
 
 class Corpus:
-    """A token file, cut into sequences of `length` + 1 tokens: the inputs, and one more for the last target."""
+    """The sequences to train on, and those to evaluate on."""
 
-    def __init__(self, path: Path, dtype: str, length: int) -> None:
-        self.path, self.dtype, self.width = path, np.dtype(dtype), length + 1
-        self.tokens = path.stat().st_size // self.dtype.itemsize
-        sequences = self.tokens // self.width
-        if not self.tokens:
-            raise UsageError("the files of --data are empty")
-        if sequences < 2:
-            raise UsageError(
-                f"the data is {self.tokens} tokens long, but one sequence to train on and one to hold out take "
-                f"{2 * self.width}; add text, or lower --sequence-length"
-            )
-        self.held_out_sequences = -(-sequences // HELD_OUT_EVERY)
-        self.training_sequences = sequences - self.held_out_sequences
+    def __init__(self, data: Sequences, eval_data: Sequences | None = None) -> None:
+        self.data, self.eval_data = data, eval_data
+        if eval_data is None:
+            _check_size(data, "--data", 2, "one sequence to train on and one to hold out")
+            self.held_out_sequences = -(-data.count // HELD_OUT_EVERY)
+            self.training_sequences = data.count - self.held_out_sequences
+        else:
+            _check_size(data, "--data", 1, "one sequence")
+            _check_size(eval_data, "--eval-data", 1, "one sequence")
+            self.training_sequences, self.held_out_sequences = data.count, eval_data.count
 
-    def training(self, positions: Iterable[int], seed: int) -> Tensor:
+    def training(self, positions: Iterable[int], seed: int) -> Batch:
         """The sequences at these places in the order of training, which visits each once an epoch.
 
         The order depends on the seed alone, so a resumed run needs no state and may have any number of ranks.
@@ -111,18 +110,22 @@ class Corpus:
         for position in positions:
             epoch, place = divmod(position, self.training_sequences)
             index = shuffled(place, self.training_sequences, f"{seed},{epoch}".encode())
-            indices.append(index + index // (HELD_OUT_EVERY - 1) + 1)
-        return self._read(indices)
+            indices.append(index + index // (HELD_OUT_EVERY - 1) + 1 if self.eval_data is None else index)
+        return self.data.read(indices)
 
-    def held_out(self, positions: Iterable[int], count: int) -> Tensor:
-        """Those at these places among `count` held-out sequences, spread evenly over the file."""
-        return self._read([position * self.held_out_sequences // count * HELD_OUT_EVERY for position in positions])
+    def held_out(self, positions: Iterable[int], count: int) -> Batch:
+        """Those at these places among `count` held-out sequences, spread evenly over the data."""
+        indices = [position * self.held_out_sequences // count for position in positions]
+        if self.eval_data is not None:
+            return self.eval_data.read(indices)
+        return self.data.read([index * HELD_OUT_EVERY for index in indices])
 
-    def _read(self, indices: Sequence[int]) -> Tensor:
-        """Returns int64 [sequences, length + 1]."""
-        size, rows = self.width * self.dtype.itemsize, []
-        with open(self.path, "rb", buffering=0) as file:
-            for index in indices:
-                file.seek(index * size)
-                rows.append(file.read(size))
-        return torch.from_numpy(np.frombuffer(b"".join(rows), self.dtype).astype(np.int64)).view(-1, self.width)
+
+def _check_size(data: Sequences, option: str, least: int, purpose: str) -> None:
+    if not data.tokens:
+        raise UsageError(f"the files of {option} are empty")
+    if data.count < least:
+        raise UsageError(
+            f"{option} is {data.tokens} tokens long, which is too short for {purpose}; "
+            "add text, or lower --sequence-length"
+        )

@@ -1,29 +1,33 @@
 """`moe-mx finetune`: further training of a Hugging Face MoE."""
 
 import argparse
+import functools
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from moe_mx.config import Config
 from moe_mx.errors import UsageError
 from moe_mx.integrations.conversion import convert
-from moe_mx.parallel import checkpoint
-from moe_mx.recipes.learner import Task, sequence_losses
-from moe_mx.recipes.loop import Recipe, run_recipe
+from moe_mx.recipes import folder, result, spreading
+from moe_mx.recipes.causal_lm import LoadCounter, batch_loss, packing_method
+from moe_mx.recipes.corpus import Sequences, Stream
+from moe_mx.recipes.learner import Task
 from moe_mx.recipes.masters import MasterWeights
-from moe_mx.recipes.options import add_shared_arguments, apply_options
+from moe_mx.recipes.options import add_paths, add_shared_arguments, apply_options
+from moe_mx.recipes.packing import Conversations
 from moe_mx.recipes.preset import Training, parse
-from moe_mx.recipes.pretrained import LoadCounter, Tokenizer, load_config, load_model, save_model
+from moe_mx.recipes.pretrained import MODEL_FILES, TOKENIZER_FILES, Pretrained, fingerprint
 from moe_mx.recipes.ranks import Ranks
+from moe_mx.recipes.recipe import Recipe, run_recipe
+from moe_mx.recipes.shards import Shard
+from moe_mx.recipes.tokenizer import Answers, Tokenizer
+from moe_mx.recipes.tokens import remembered
 
 DEFAULTS = {
     "steps": 100,
@@ -34,6 +38,8 @@ DEFAULTS = {
     "eval_every": 50,
     "eval_sequences": 64,
 }
+# The options that are part of a run's settings, with their defaults.
+OPTIONS = {"loss_on": "all", "packing": True}
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,12 @@ class Settings:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face MoE language model")
+    add_paths(parser, "--data", "text, or records in JSON, CSV or parquet, or folders of them", required=True)
     parser.add_argument(
-        "--data",
-        type=Path,
-        nargs="+",
-        action="extend",
-        required=True,
-        metavar="PATH",
-        help="text or JSONL files, or folders of them",
+        "--loss-on", choices=["all", "answers"], default="all", help="'answers' is instruction tuning (default: all)"
+    )
+    parser.add_argument(
+        "--no-packing", dest="packing", action="store_false", help="with --loss-on answers, one conversation a sequence"
     )
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="PATTERN", help="train just these parameters, such as '*.experts.*'"
@@ -67,7 +71,12 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
     source = Path(args.model)
     if source.is_dir() and args.out is not None and source.resolve() == args.out.resolve():
         raise UsageError(f"--model and --out are both {source}; give the run a folder of its own")
-    config = load_config(args.model)
+    if not args.packing and args.loss_on != "answers":
+        raise UsageError("--no-packing needs --loss-on answers")
+    base = Pretrained(args.model)
+    if base.quantized:
+        raise UsageError(f"--model {args.model} holds quantized weights, which cannot be trained; use its bf16 release")
+    config = base.config.get_text_config()
     longest = getattr(config, "max_position_embeddings", None) or DEFAULTS["sequence_length"]
     defaults = DEFAULTS | {"sequence_length": min(DEFAULTS["sequence_length"], longest)}
     settings = parse(Settings, apply_options({"training": defaults}, args))
@@ -75,19 +84,39 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         raise UsageError("training.compile is a setting of train, not of finetune")
     if settings.training.ep > 1 and args.precision == "bf16":
         raise UsageError("--ep shares out converted experts, and --precision bf16 converts none; use --ep 1")
-    tokenizer = Tokenizer(args.model, config.vocab_size)
+    encoder = Answers if args.loss_on == "answers" else Tokenizer
+
+    def cut(shards: Sequence[Shard], length: int) -> Sequences:
+        return Conversations(shards[0], length, args.packing) if args.loss_on == "answers" else Stream(shards, length)
+
     return Recipe(
         source.resolve().name,
-        {"name": str(source.resolve()) if source.is_dir() else args.model, "only": args.only},
+        {"name": str(source.resolve()) if source.is_dir() else args.model, "only": args.only}
+        | {option: getattr(args, option) for option in OPTIONS},
+        OPTIONS,
         settings.training,
         settings.mxfp8,
-        tokenizer,
-        lambda: build(args, settings, tokenizer, ranks),
+        encoder(base.tokenizer, fingerprint(base.files(TOKENIZER_FILES)), config.vocab_size),
+        lambda out: build(args, settings, base, out, ranks),
+        cut,
+        functools.partial(_inspect, base),
     )
 
 
-def build(args: argparse.Namespace, settings: Settings, tokenizer: Tokenizer, ranks: Ranks) -> Task:
-    model = load_model(args.model, ranks.dtype)
+def _inspect(base: Pretrained, out: Path) -> dict[str, Any]:
+    """A checkpoint holds only what is trained, so a run can go on only with the very model that it began with."""
+    result.check_names(out)
+    base.download()
+    files = base.files((*MODEL_FILES, *TOKENIZER_FILES))
+    known = remembered(out / folder.CACHE / "model.json", "model", files, lambda: {"sha256": fingerprint(files)})
+    return {"model.files_sha256": known["sha256"]}
+
+
+def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: Path, ranks: Ranks) -> Task:
+    model = ranks.each(lambda: _load(base, out, ranks) if ranks.rank == 0 else base.outline(ranks.dtype))
+    if ranks.control is None:
+        model.to(ranks.device)
+    packing = ranks.first(lambda: packing_method(model)) if args.loss_on == "answers" and args.packing else None
     if args.precision == "mxfp8":
         try:
             report = convert(model, settings.mxfp8)
@@ -99,51 +128,38 @@ def build(args: argparse.Namespace, settings: Settings, tokenizer: Tokenizer, ra
     if settings.training.recompute:
         # Later releases of transformers rename it.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    if ranks.control is None:
-        masters = MasterWeights(model.to(ranks.device))
-    else:
-        masters = None
-        _shard(model, settings.training.ep, ranks)
+    masters = MasterWeights(model) if ranks.control is None else None
+    if masters is None:
+        spreading.spread(model, settings.training.ep, ranks)
     counter = LoadCounter(model)
 
-    def losses(tokens: Tensor) -> Tensor:
-        outputs = model(input_ids=tokens[:, :-1], use_cache=False)
-        return sequence_losses(outputs.logits, tokens[:, 1:]) + _balancing(model, outputs)
+    def save(whole: Any) -> None:
+        result.save(functools.partial(result.write_model, whole, base), base, out)
 
-    def finish(out: Path) -> None:
-        if masters:
-            save_model(model, tokenizer, out)
-        else:
-            _save_sharded(model, args.model, tokenizer, out, ranks)
+    def save_tensors(tensors: dict[str, Tensor]) -> None:
+        whole, _ = base.load(ranks.dtype)
+        whole.load_state_dict(tensors)
+        save(whole)
+
+    def finish() -> None:
+        save(model) if masters else spreading.gather(model, out, ranks, save_tensors)
         ranks.say(f"model: {out}")
 
-    return Task(model, masters, losses, lambda: [ranks.sum(load) for load in counter.take()], finish)
+    return Task(
+        model,
+        masters,
+        lambda batch: batch_loss(model, batch, packing),
+        lambda: [ranks.sum(load) for load in counter.take()],
+        finish,
+    )
 
 
-def _shard(model: Any, ep: int, ranks: Ranks) -> None:
-    """Moves one block at a time to the GPU, so that none ever holds the whole model."""
-    shard = ranks.sharder(ep)
-    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
-    try:
-        for module in (*reversed(blocks), model):
-            shard(module.to(ranks.device, torch.float32))
-    except ValueError as error:
-        raise UsageError(f"the model cannot be sharded: {error}") from None
-
-
-def _save_sharded(model: nn.Module, name: str, tokenizer: Tokenizer, out: Path, ranks: Ranks) -> None:
-    """The shards meet on the disk, and rank 0 reads them into a whole model in its host memory."""
-    shards = out / ".shards.partial"
-    checkpoint.save(shards, model)
-
-    def save() -> None:
-        checkpoint.export(shards, shards / "whole")
-        whole = load_model(name, ranks.dtype)
-        whole.load_state_dict(load_file(shards / "whole"))
-        save_model(whole, tokenizer, out)
-        shutil.rmtree(shards)
-
-    ranks.first(save)
+def _load(base: Pretrained, out: Path, ranks: Ranks) -> Any:
+    model, notes = base.load(ranks.dtype)
+    result.check_space(out, sum(p.nbytes for p in model.parameters()))
+    for note in notes + result.left_behind(base):
+        ranks.say(f"note: {note}")
+    return model
 
 
 def _freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -155,11 +171,3 @@ def _freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:
             raise UsageError(f"--only is {pattern!r}, which names no parameter. The model has: {known}")
         for name in chosen:
             parameters[name].requires_grad_()
-
-
-def _balancing(model: Any, outputs: Any) -> Tensor | float:
-    """Zero, with the gradient of the model's auxiliary loss if its config asks for one. The logged loss stays pure."""
-    aux_loss = getattr(outputs, "aux_loss", None)
-    if not isinstance(aux_loss, Tensor):
-        return 0.0
-    return getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * (aux_loss - aux_loss.detach())

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from moe_mx.files import replacing
 from moe_mx.recipes.text import open_text
 
 FORMAT = 1
-RUN, METRICS, PLOT, CHECKPOINT, TOKENS = "run.json", "metrics.jsonl", "loss.png", "checkpoint", ".cache/tokens.bin"
+RUN, METRICS, PLOT, CHECKPOINT, CACHE = "run.json", "metrics.jsonl", "loss.png", "checkpoint", ".cache"
+EARLIER = "checkpoint-step-"  # and the step
 MODEL_CONFIG = "config.json"  # marks a Hugging Face model, which `finetune` saves here
+READING = 2  # the version of the way in which files become tokens
 
 # These may change when a run resumes. Any other setting makes it another run.
 ADJUSTABLE = {
@@ -23,6 +25,7 @@ ADJUSTABLE = {
     "training.compile",
     "training.ep",
     "training.eval_every",
+    "training.keep_checkpoints",
     "training.micro_batch_size",
     "training.probe_every",
     "training.recompute",
@@ -38,10 +41,8 @@ def claim(out: Path) -> Iterator[None]:
     if out.exists() and not out.is_dir():
         raise UsageError(f"--out is {out}, which is a file, but must be a folder")
     if not (out / RUN).exists():
-        for name in (METRICS, PLOT, CHECKPOINT, MODEL_CONFIG):
-            if (out / name).exists():
-                raise UsageError(f"{out / name} belongs to no run of moe-mx, and is in the way; choose another --out")
-    cache = (out / TOKENS).parent
+        refuse_foreign(out, (METRICS, PLOT, CHECKPOINT, f"{EARLIER}*", MODEL_CONFIG))
+    cache = out / CACHE
     cache.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(cache / "lock").acquire(timeout=2)
@@ -49,6 +50,11 @@ def claim(out: Path) -> Iterator[None]:
         raise UsageError(f"another run is writing to {out}; choose another --out") from None
     with lock:
         yield
+
+
+def refuse_foreign(out: Path, patterns: Iterable[str], ours: Collection[str] = ()) -> None:
+    for path in (path for pattern in patterns for path in out.glob(pattern) if path.name not in ours):
+        raise UsageError(f"{path} belongs to no run of moe-mx, and is in the way; move it, or choose another --out")
 
 
 def read_run(out: Path) -> dict[str, Any] | None:
@@ -71,21 +77,39 @@ def write_run(out: Path, run: dict[str, Any]) -> None:
         draft.write_bytes(json.dumps({"format": FORMAT} | run, indent=2).encode() + b"\n")
 
 
+def update_run(out: Path, **facts: Any) -> None:
+    write_run(out, (earlier_run(out) or read_run(out) or {}) | facts)
+
+
 def differences(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
     """The settings in which two runs differ. One that only a later release records is no difference."""
     return [key for key in a if key in b and a[key] != b[key]]
 
 
-def check_continues(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns what the folder's run recorded, or nothing if it never took a step. Raises if it is another run."""
+def steps_logged(out: Path) -> int:
+    return max((row["step"] for row in read_metrics(out / METRICS)), default=0) if (out / METRICS).exists() else 0
+
+
+def earlier_run(out: Path) -> dict[str, Any]:
+    """What the folder's run recorded, or nothing if it never took a step."""
     run = read_run(out)
-    if run is None or not ((out / CHECKPOINT).exists() or ((out / METRICS).exists() and read_metrics(out / METRICS))):
+    if run is None or not ((out / CHECKPOINT).exists() or any(out.glob(f"{EARLIER}*")) or steps_logged(out)):
         return {}
-    before = run["settings"]
+    if "reading" not in run:  # The first release recorded none of these.
+        settings, saved = run["settings"], (out / MODEL_CONFIG).exists()
+        finished = steps_logged(out) == settings["training.steps"] and (saved or settings["command"] == "train")
+        run |= {"reading": 1, "finished": settings["training.steps"] if finished else 0}
+        if saved or (out / ".model.partial").exists():
+            run["model_files"] = sorted(path.name for path in out.iterdir())
+    if run["reading"] not in (1, READING):
+        raise UsageError(f"{out / RUN} has reading {run['reading']!r}, which this release lacks; upgrade moe-mx")
+    return run
+
+
+def check_continues(out: Path, before: dict[str, Any], settings: dict[str, Any]) -> None:
     if changed := [key for key in differences(before, settings) if key not in ADJUSTABLE]:
         changes = ", ".join(f"{key} was {before[key]!r} and is now {settings[key]!r}" for key in changed)
         raise UsageError(f"{out} holds another run: {changes}. Choose another --out, or delete the folder")
-    return run
 
 
 def read_metrics(path: Path) -> list[Row]:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import moe_mx
 from moe_mx import parallel
 from moe_mx.errors import UsageError
 from moe_mx.parallel import checkpoint
-from moe_mx.recipes.corpus import Corpus
+from moe_mx.recipes.corpus import Batch, Corpus
 from moe_mx.recipes.masters import MasterWeights
 from moe_mx.recipes.preset import Training
 from moe_mx.recipes.ranks import Ranks
@@ -29,13 +28,11 @@ class Task:
 
     model: nn.Module
     masters: MasterWeights | None  # None under FSDP2, which keeps its own
-    losses: Callable[[Tensor], Tensor]  # maps tokens [sequences, length + 1] to each sequence's mean loss
+    loss: Callable[[Batch], Tensor]  # summed over the batch's targets
     take_loads: Callable[[], list[Tensor]]  # each layer's tokens per expert since the last call
-    finish: Callable[[Path], None] = lambda out: None  # runs after the last step
-
-
-def sequence_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view_as(targets).mean(1)
+    finish: Callable[[], None] = lambda: None  # runs after the last step
+    flops_per_token: int | None = None
+    router_losses: Callable[[], list[dict[str, Tensor]]] = list  # each layer's, in the latest micro-batch
 
 
 def split_batch(training: Training, ranks: int) -> tuple[int, int]:
@@ -50,9 +47,16 @@ def split_batch(training: Training, ranks: int) -> tuple[int, int]:
 
 
 def learning_rate(training: Training, step: int) -> float:
-    """Rises in a line, then falls in a line to zero just after the last step. Steps count from 1."""
+    """Rises in a line, then falls to `min_learning_rate` just after the last step. Steps count from 1."""
+    peak, least, end = training.learning_rate, training.min_learning_rate, training.steps + 1
     warmup = max(math.ceil(training.warmup * training.steps), 1)
-    return training.learning_rate * min(step / warmup, (training.steps + 1 - step) / (training.steps + 1 - warmup))
+    if step <= warmup:
+        return peak * (step / warmup)
+    falling = end - warmup
+    if training.schedule == "wsd":
+        falling = min(math.ceil(training.decay * training.steps) + 1, falling)
+    left = min((end - step) / falling, 1)
+    return least + (peak - least) * ((1 - math.cos(math.pi * left)) / 2 if training.schedule == "cosine" else left)
 
 
 class Learner:
@@ -78,45 +82,57 @@ class Learner:
         training, ranks = self.training, self.ranks
         share = training.batch_size // ranks.size
         first = (step - 1) * training.batch_size + ranks.rank * share
-        batch = self._to_device(self.corpus.training(range(first, first + share), training.seed))
+        batch = self.corpus.training(range(first, first + share), training.seed).to(ranks.device)
+        # Every target of the step weighs the same, wherever it lies. Gradients are averaged over the ranks.
+        targets = ranks.sum(batch.count()) / ranks.size
         # Dropout then depends on no state that a checkpoint would have to hold.
         _generator(ranks.device).manual_seed(hash((training.seed, step, ranks.rank)) % 2**63)
         probing = training.probe_every > 0 and step % training.probe_every == 0
         # Under FSDP2, a quantized copy of every whole weight would undo the sharding.
         reuse = self.micro_batches > 1 and ranks.control is None
         metrics: dict[str, Any] = {}
-        losses = []
+        losses: list[Tensor] = []
+        router_losses: list[dict[str, Tensor]] = []
         self.task.model.train()
         with moe_mx.reuse_weights() if reuse else contextlib.nullcontext():
-            for index, tokens in enumerate(batch.split(self.micro_batch_size)):
-                with self._probe(metrics) if probing and index == 0 else contextlib.nullcontext():
-                    loss = self.task.losses(tokens).mean() / self.micro_batches
+            for start in range(0, share, self.micro_batch_size):
+                with self._probe(metrics) if probing and start == 0 else contextlib.nullcontext():
+                    loss = self.task.loss(batch[start : start + self.micro_batch_size]) / targets
                     loss.backward()
                 losses.append(loss.detach())
+                router_losses += self.task.router_losses()
         grad_norm = parallel.clip_grad_norm_(self.parameters, training.max_grad_norm or math.inf)
         rate = learning_rate(training, step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._publish()
+        self.publish()
         loss = ranks.sum(torch.stack(losses).sum()) / ranks.size
+        for name in router_losses[0] if router_losses else ():
+            mean = torch.stack([each[name] for each in router_losses]).mean()
+            metrics[f"router_loss/{name}"] = ranks.sum(mean) / ranks.size
+        if batch.positions is not None:
+            metrics["answer_tokens"] = (targets * ranks.size).round().long()
         return {"loss": loss, "grad_norm": grad_norm, "learning_rate": rate} | self._loads() | metrics
 
     @torch.no_grad()
     def evaluate(self) -> float:
         """The mean loss on held-out sequences."""
         count, size = min(self.training.eval_sequences, self.corpus.held_out_sequences), self.micro_batch_size
-        total = torch.zeros((), device=self.ranks.device)
+        total = torch.zeros(2, dtype=torch.float64, device=self.ranks.device)  # the loss and its targets
         self.task.model.eval()
         with torch.compiler.set_stance("force_eager"):  # It is too rare to repay a second compilation.
             for start in range(0, count, size * self.ranks.size):
                 first = start + self.ranks.rank * size
                 wanted = range(first, min(first + size, count))
                 # A rank with nothing left still has to run the collectives of a forward pass.
-                tokens = self._to_device(self.corpus.held_out(wanted or [0], count))
-                total += self.task.losses(tokens)[: len(wanted)].sum()
-        return self.ranks.sum(total).item() / count
+                batch = self.corpus.held_out(wanted or [0], count).to(self.ranks.device)
+                loss = self.task.loss(batch)
+                if wanted:
+                    total += torch.stack([loss.double(), batch.count().double()])
+        summed, targets = self.ranks.sum(total).tolist()
+        return summed / targets
 
     def save(self, folder: Path, step: int) -> None:
         checkpoint.save(folder, self.state, self.optimizer, {"step": step})
@@ -124,17 +140,13 @@ class Learner:
     def load(self, folder: Path) -> int:
         """Returns the step that the checkpoint was taken after."""
         step = checkpoint.load(folder, self.state, self.optimizer)["step"]
-        self._publish()
+        self.publish()
         return step
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
+        """Gives the model the weights that `parameters` hold."""
         if self.task.masters:
             self.task.masters.publish()
-
-    def _to_device(self, tokens: Tensor) -> Tensor:
-        return (
-            tokens.pin_memory().to(self.ranks.device, non_blocking=True) if self.ranks.device.type == "cuda" else tokens
-        )
 
     def _loads(self) -> dict[str, Tensor]:
         if not (layers := self.task.take_loads()):

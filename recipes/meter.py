@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,21 +39,38 @@ def peak_memory(device: torch.device) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a step is, over all ranks."""
+
+    tokens: int
+    flops_per_token: int | None
+    peak_flops: float | None  # a second
+
+    def rates(self, seconds: float) -> Row:
+        rates = {"tokens_per_second": round(self.tokens / seconds, 1)}
+        if self.flops_per_token:
+            rates["model_flops_per_second"] = flops = round(self.flops_per_token * self.tokens / seconds)
+            if self.peak_flops:
+                rates["mfu"] = round(flops / self.peak_flops, 4)
+        return rates
+
+
 class Reading:
     """A step's metrics on their way to the host. Ask for `row` a step later, when they have long arrived."""
 
-    def __init__(self, step: int, tokens: int, metrics: dict[str, Any], start: Moment, device: torch.device) -> None:
-        self.step, self.tokens, self.start, self.device = step, tokens, start, device
+    def __init__(self, step: int, work: Work, metrics: dict[str, Any], start: Moment, device: torch.device) -> None:
+        self.step, self.work, self.start, self.device = step, work, start, device
         self.metrics = {k: v.to("cpu", non_blocking=True) if isinstance(v, Tensor) else v for k, v in metrics.items()}
         self.end = Moment(device)
 
     def row(self) -> Row:
-        speed = self.tokens / self.end.seconds_since(self.start)
+        seconds = self.end.seconds_since(self.start)
         metrics = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in self.metrics.items()}
         return {
             "step": self.step,
             **metrics,
-            "tokens": self.step * self.tokens,
-            "tokens_per_second": round(speed, 1),
+            "tokens": self.step * self.work.tokens,
+            **self.work.rates(seconds),
             "peak_memory_bytes": peak_memory(self.device),
         }

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_mx.config import Config
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.nn.moe import MoE
+from moe_mx.recipes.loss import head_loss
 from moe_mx.recipes.preset import Shape
 
 ROPE_BASE = 10_000
@@ -46,11 +47,12 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, config: Config | None, balance_rate: float) -> None:
+    def __init__(self, shape: Shape, config: Config | None, micro_batches: int = 1) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
         self.attention = Attention(shape)
         self.moe_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
+        by_loss = shape.balance == "loss"
         self.moe = MoE(
             shape.hidden_size,
             shape.intermediate_size,
@@ -60,7 +62,15 @@ class Block(nn.Module):
             score=shape.score,
             shared_intermediate_size=shape.shared_intermediate_size,
             balance=shape.balance,
-            balance_rate=balance_rate,
+            groups=shape.groups,
+            top_groups=shape.top_groups or None,
+            routed_scale=shape.routed_scale,
+            router_bias=shape.router_bias,
+            # Each micro-batch adds an auxiliary loss's gradient at full weight, while the bias moves once a step.
+            balance_rate=(shape.balance_rate or 1e-2) / micro_batches if by_loss else shape.balance_rate or 1e-3,
+            balance_over=shape.balance_over,
+            sequence_loss_rate=shape.sequence_loss_rate / micro_batches,
+            z_loss_rate=shape.z_loss_rate / micro_batches,
         )
         # Changing the class draws no random numbers, so both precisions start from the same weights.
         for experts in (self.moe.experts, self.moe.shared_expert):
@@ -73,7 +83,7 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Maps tokens [sequences, length] to logits. Without a `config`, its experts are bf16.
+    """Maps tokens [sequences, length] to logits, or with targets to the summed loss. No `config` means bf16 experts.
 
     `prepare` receives each block as soon as it exists, so that a model too large for one GPU can be sharded in time.
     """
@@ -81,7 +91,6 @@ class LanguageModel(nn.Module):
     def __init__(
         self,
         shape: Shape,
-        vocabulary: int,
         config: Config | None,
         micro_batches: int = 1,
         recompute: bool = False,
@@ -89,20 +98,19 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         self.head_size, self.recompute = shape.hidden_size // shape.heads, recompute
-        self.embedding = nn.Embedding(vocabulary, shape.hidden_size)
-        # Each micro-batch adds the auxiliary loss's gradient at full weight, while the bias moves once a step.
-        balance_rate = 1e-2 / micro_batches if shape.balance == "loss" else 1e-3
+        self.embedding = nn.Embedding(shape.vocab_size, shape.hidden_size)
         self.blocks = nn.ModuleList()
         for _ in range(shape.layers):
-            block = Block(shape, config, balance_rate)
+            block = Block(shape, config, micro_batches)
             prepare(block)
             self.blocks.append(block)
         self.norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
-        self.head = nn.Linear(shape.hidden_size, vocabulary, bias=False)
+        self.head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         x = self.embedding(tokens)
         cos, sin = rotations(tokens.shape[1], self.head_size, x)
         for block in self.blocks:
             x = checkpoint(block, x, cos, sin, use_reentrant=False) if self.recompute else block(x, cos, sin)
-        return self.head(self.norm(x))
+        x = self.norm(x)
+        return self.head(x) if targets is None else head_loss(x, self.head.weight, targets)

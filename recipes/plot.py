@@ -3,14 +3,23 @@
 import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from moe_mx.errors import UsageError
 from moe_mx.files import replacing
 from moe_mx.recipes.folder import Row
+from moe_mx.recipes.gaps import Results
 
+FORMATS = (".png", ".svg", ".pdf")
 POINTS = 200  # a longer curve is drawn as the means of this many stretches
 NO_MATPLOTLIB = "no plot was drawn, since matplotlib is not installed: pip install matplotlib"
+
+
+def check_plot_path(path: Path, option: str) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise UsageError(f"{option} is {path}, but must end in {', '.join(FORMATS)}")
 
 
 def held_out_losses(rows: Sequence[Row]) -> dict[int, float]:
@@ -48,6 +57,38 @@ def plot_losses(groups: Mapping[str, Sequence[Sequence[Row]]], path: Path) -> bo
     # Names are set afterwards so that they stay text: a legend drops "_run" and typesets "$run$".
     for text, name in zip(training.legend(handles, ["run"] * len(handles)).get_texts(), groups, strict=True):
         text.set(text=name, parse_math=False)
+    _save(figure, path)
+    return True
+
+
+def plot_gaps(results: Results, path: Path) -> bool:
+    """Draws each branch's gap to bf16, in training and on held-out data. False if matplotlib is missing."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return False
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    training, held_out = figure.subplots(1, 2, width_ratios=[3, 2])
+    for number, name in enumerate(results.held_out):
+        color = f"C{number - 1}" if number else "0.45"
+        for curve in results.training_gaps(name):
+            training.plot(list(curve), list(curve.values()), color=color, linewidth=1.2)
+        gaps = results.gaps(name)
+        held_out.plot(gaps, [number] * len(gaps), "o", color=color, alpha=0.8)
+    baseline = results.gaps(next(iter(results.held_out)))
+    held_out.axvspan(min(baseline), max(baseline), color="0.88", zorder=0)
+    held_out.set_yticks(range(len(results.held_out)), list(results.held_out), parse_math=False)
+    held_out.set(title="held-out loss at the end", xlabel="gap to bf16", ylim=(len(results.held_out) - 0.5, -0.5))
+    held_out.locator_params(axis="x", nbins=4)
+    training.set(title="training loss, on the same batches", xlabel="step", ylabel="gap to bf16")
+    for axis in (training.yaxis, held_out.xaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=2))
+        axis.grid(alpha=0.3)
+    _save(figure, path)
+    return True
+
+
+def _save(figure: Any, path: Path) -> None:
     with replacing(path, sole_writer=True) as draft:
         figure.savefig(draft, format=path.suffix[1:] or "png", dpi=110)
-    return True

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import reprlib
 import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,15 @@ class Shape:
     shared_intermediate_size: int = _between(0, math.inf, 0)
     score: Literal["softmax", "sigmoid"] = "softmax"
     balance: Literal["bias", "loss"] = "bias"
+    vocab_size: int = 256
+    groups: int = 1
+    top_groups: int = _between(0, math.inf, 0)
+    routed_scale: float = _between(0, math.inf, 1.0)
+    router_bias: bool = False
+    balance_rate: float = _between(0, math.inf, 0.0)
+    balance_over: Literal["micro_batch", "step"] = "micro_batch"
+    sequence_loss_rate: float = _between(0, math.inf, 0.0)
+    z_loss_rate: float = _between(0, math.inf, 0.0)
 
     def __post_init__(self) -> None:
         _check_multiple("hidden_size", self.hidden_size, "2 x heads", 2 * self.heads)
@@ -66,6 +76,17 @@ class Training:
     ep: int = 1
     recompute: bool = False
     compile: bool = False
+    schedule: Literal["linear", "cosine", "wsd"] = "linear"
+    decay: float = _between(0, 1, 0.2)
+    min_learning_rate: float = _between(0, math.inf, 0.0)
+    keep_checkpoints: int = 1
+
+    def __post_init__(self) -> None:
+        if self.min_learning_rate > self.learning_rate:
+            raise ValueError(
+                f"min_learning_rate is {self.min_learning_rate}, "
+                f"but must be at most learning_rate ({self.learning_rate})"
+            )
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,10 @@ def _check_multiple(name: str, value: int, of: str, divisor: int) -> None:
         raise ValueError(f"{name} is {value}, but must be a multiple of {of} ({divisor})")
 
 
+def defaults_of(kind: type) -> dict[str, Any]:
+    return {f.name: f.default for f in dataclasses.fields(kind) if f.default is not dataclasses.MISSING}
+
+
 def built_in() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
@@ -92,12 +117,12 @@ def read_preset(name: str) -> dict[str, Any]:
     try:
         with open_text(path) as file:
             tables = tomllib.loads(file.read())
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     if not tables:
         raise UsageError(f"{path} is empty; start from a copy of a preset in {BUILT_IN}")
     if (version := tables.pop("format", FORMAT)) != FORMAT:
-        raise UsageError(f"{path} has format = {version!r}, but this release reads format {FORMAT}")
+        raise UsageError(f"{path} has format = {reprlib.repr(version)}, but this release reads format {FORMAT}")
     return tables
 
 
@@ -110,7 +135,7 @@ def override(tables: dict[str, Any], assignments: Sequence[str]) -> None:
             raise UsageError(f"--set is {assignment!r}, but must be TABLE.KEY=VALUE, such as training.batch_size=8")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             value = text.strip()
         _table(tables, table)[key] = value
 
@@ -138,7 +163,7 @@ def parse(kind: type[T], values: dict[str, Any], prefix: str = "") -> T:
 def _table(tables: dict[str, Any], name: str) -> dict[str, Any]:
     table = tables.setdefault(name, {})
     if not isinstance(table, dict):
-        raise UsageError(f"{name} is {table!r}, but must be a table, headed [{name}]")
+        raise UsageError(f"{name} is {reprlib.repr(table)}, but must be a table, headed [{name}]")
     return table
 
 
@@ -158,5 +183,5 @@ def _value(name: str, value: Any, f: dataclasses.Field[Any]) -> Any:
         wanted = "a whole number" if f.type is int else "a number"
         wanted += f" that is {least} or more" if most == math.inf else f" from {least} to {most}"
     if not good:
-        raise UsageError(f"{name} is {value!r}, but must be {wanted}")
+        raise UsageError(f"{name} is {reprlib.repr(value)}, but must be {wanted}")
     return value

@@ -56,6 +56,8 @@ class Report:
             shares = {f"expert_load/{expert}": share for expert, share in enumerate(row.pop("expert_load", []))}
             self.wandb.log(row | shares)
         self.status |= {"loss": f"{row['loss']:.4f}", "tokens/s": f"{row['tokens_per_second']:,.0f}"}
+        if "mfu" in row:
+            self.status["MFU"] = f"{row['mfu']:.0%}"
         if "held_out_loss" in row:
             self.status["held-out"] = f"{row['held_out_loss']:.4f}"
         self.bar.set_postfix(self.status, refresh=False)

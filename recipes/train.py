@@ -1,34 +1,30 @@
-"""`moe-mx train`: a byte-level MoE language model, from random weights."""
+"""`moe-mx train`: a MoE language model, from random weights."""
 
 import argparse
 import dataclasses
 from pathlib import Path
 
-from torch import Tensor
-
 from moe_mx.errors import UsageError
 from moe_mx.nn.moe import MoE
-from moe_mx.recipes.corpus import Bytes
-from moe_mx.recipes.learner import Task, sequence_losses, split_batch
-from moe_mx.recipes.loop import Recipe, run_recipe
+from moe_mx.recipes.learner import Task, split_batch
 from moe_mx.recipes.masters import MasterWeights
 from moe_mx.recipes.model import Block, LanguageModel
-from moe_mx.recipes.options import add_shared_arguments, apply_options
-from moe_mx.recipes.preset import BUILT_IN, Preset, built_in, parse, read_preset
+from moe_mx.recipes.options import add_paths, add_shared_arguments, apply_options
+from moe_mx.recipes.preset import BUILT_IN, Preset, Shape, built_in, defaults_of, parse, read_preset
 from moe_mx.recipes.ranks import Ranks
+from moe_mx.recipes.recipe import Recipe, run_recipe
+from moe_mx.recipes.sizing import check_fits, flops_per_token
+from moe_mx.recipes.tokens import Bytes
+
+
+def add_preset_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", default="tiny", help=f"{', '.join(built_in())} or a TOML file (default: tiny)")
+    add_paths(parser, "--data", "text, records or token shards, or folders of them (default: Python's own source)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--preset", default="tiny", help=f"{', '.join(built_in())} or a TOML file (default: tiny)")
+    add_preset_arguments(parser)
     parser.add_argument("--show-preset", action="store_true", help="print a built-in preset, to copy and edit")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="text or JSONL files, or folders of them (default: Python's standard library)",
-    )
     add_shared_arguments(parser)
 
 
@@ -41,18 +37,28 @@ def run(args: argparse.Namespace) -> int:
     return run_recipe(args, make_recipe)
 
 
-def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
+def load_preset(args: argparse.Namespace, ranks: Ranks) -> Preset:
     preset = parse(Preset, apply_options(read_preset(args.preset), args))
     ep, experts = preset.training.ep, preset.model.num_experts
     if experts % ep:
         raise UsageError(f"--ep is {ep}, but must divide the model's {experts} experts")
+    try:
+        check_fits(preset.model, preset.training, split_batch(preset.training, ranks.size)[1], ranks)
+    except (ValueError, TypeError, RuntimeError) as error:  # torch's own are for sizes past 64 bits
+        raise UsageError(f"the model cannot be built: {str(error).splitlines()[0]}") from None
+    return preset
+
+
+def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
+    preset = load_preset(args, ranks)
     return Recipe(
         Path(args.preset).stem,
         dataclasses.asdict(preset.model),
+        defaults_of(Shape),
         preset.training,
         preset.mxfp8,
-        Bytes(),
-        lambda: build(preset, args.precision, ranks),
+        Bytes(preset.model.vocab_size),
+        lambda out: build(preset, args.precision, ranks),
     )
 
 
@@ -67,16 +73,16 @@ def build(preset: Preset, precision: str, ranks: Ranks) -> Task:
         if training.compile:
             block.compile()
 
-    try:
-        with ranks.device:
-            model = LanguageModel(preset.model, Bytes.vocabulary, config, micro_batches, training.recompute, prepare)
-    except ValueError as error:
-        raise UsageError(f"the model cannot be built: {error}") from None
+    with ranks.device:
+        model = LanguageModel(preset.model, config, micro_batches, training.recompute, prepare)
     shard(model)
     masters = MasterWeights(model, ranks.dtype) if ranks.control is None else None
     layers = [module for module in model.modules() if isinstance(module, MoE)]
-
-    def losses(tokens: Tensor) -> Tensor:
-        return sequence_losses(model(tokens[:, :-1]), tokens[:, 1:])
-
-    return Task(model, masters, losses, lambda: [layer.update_balance() for layer in layers])
+    return Task(
+        model,
+        masters,
+        lambda batch: model(batch.inputs, batch.targets),
+        lambda: [layer.update_balance() for layer in layers],
+        flops_per_token=flops_per_token(preset.model, training.sequence_length),
+        router_losses=lambda: [layer.losses() for layer in layers],
+    )

@@ -4,4 +4,20 @@ import pytest
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing takes longer than these runs do."""
-    monkeypatch.setattr("moe_mx.recipes.loop.plot_losses", lambda groups, path: True)
+    monkeypatch.setattr("moe_mx.recipes.recipe.plot_losses", lambda groups, path: True)
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A folder with a small Mixtral that uses dropout and an auxiliary loss, its tokenizer, and text.txt."""
+    from tests.recipes.tuning import save_base
+
+    return save_base(tmp_path_factory.mktemp("base"), attention_dropout=0.1, output_router_logits=True)
+
+
+@pytest.fixture(scope="session")
+def chat_base(tmp_path_factory):
+    """One with neither, so that a conversation's loss does not depend on its batch, and with room for long ones."""
+    from tests.recipes.tuning import save_base
+
+    return save_base(tmp_path_factory.mktemp("chat"), max_position_embeddings=128)

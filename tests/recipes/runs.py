@@ -69,6 +69,12 @@ def python(*argv, cwd=ROOT, path=ROOT, check=True, **variables):
     return done
 
 
-def torchrun(ranks, *argv):
+def torchrun(ranks, *argv, check=True):
     launch = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
-    return python("-m", "torch.distributed.run", *launch, "--nproc-per-node", ranks, *argv)
+    return python("-m", "torch.distributed.run", *launch, "--nproc-per-node", ranks, *argv, check=check)
+
+
+def contents(out):
+    """Every file of a run but its cache."""
+    files = (path for path in out.rglob("*") if path.is_file() and ".cache" not in path.relative_to(out).parts)
+    return {path.relative_to(out).as_posix(): path.read_bytes() for path in files}

@@ -3,12 +3,15 @@ import json
 import tracemalloc
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_mx.errors import UsageError
 from moe_mx.recipes import text
-from moe_mx.recipes.corpus import Bytes, Corpus, shuffled, tokenize
+from moe_mx.recipes.corpus import Corpus, Stream, shuffled
+from moe_mx.recipes.shards import whole_file
+from moe_mx.recipes.tokens import Bytes, tokenize
 from tests.recipes.runs import TEXT, arguments, losses, refusal, train
 
 
@@ -40,6 +43,32 @@ def test_a_folder_is_read_in_order_without_hidden_files_or_the_run(tmp_path):
     assert tokens_of(tmp_path, files) == b"one\ntwo\nthree\nfour\n"
 
 
+def test_records_in_a_folder_are_read_as_records(tmp_path):
+    files = {
+        "a.json": b'[{"text": "one"}]',
+        "b.json": b'{"text": "two"}\n',
+        "c.csv": b'\xef\xbb\xbfid, Text\r\n\r\n1,"three,\r\n""four"""\r\n,\r\n',
+        "d.tsv": b"prompt\tcompletion\nfi\tve",
+        "e.txt.gz": gzip.compress(b"six"),
+    }
+    assert tokens_of(tmp_path, files) == b'one\ntwo\nthree,\n"four"\nfive\nsix\n'
+
+
+def test_eval_data_is_never_trained_on_and_nothing_else_is_held_out(tmp_path, capsys, no_plot):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "train.txt").write_text("a" * (17 * 20 - 1) + "\n")
+    (tmp_path / "data" / "test.txt").write_text("b" * 100)
+    options = "--data", tmp_path / "data", "--eval-data", tmp_path / "data" / "test.txt"
+    rows = train(tmp_path, *options, "--epochs", 2.1)
+    assert len(rows) == 6 and "data: 20 sequences\neval data: 5 sequences" in capsys.readouterr().out
+    assert (
+        rows[-1]["loss"] < 0.6 * rows[0]["loss"] and rows[-1]["held_out_loss"] > 0.9 * rows[0]["initial_held_out_loss"]
+    )
+    assert train(tmp_path, *options, "--epochs", 2.1) == rows
+    assert "data was" in refusal(capsys, arguments(tmp_path, *options[:2]))
+    assert "leaves none" in refusal(capsys, arguments(tmp_path, *options, "--eval-data", tmp_path / "data"))
+
+
 def test_files_as_windows_saves_them_give_the_same_run(tmp_path, no_plot):
     (tmp_path / "data").mkdir()
     half = TEXT.index("Line 60")
@@ -52,12 +81,23 @@ def test_files_as_windows_saves_them_give_the_same_run(tmp_path, no_plot):
     ("name", "content", "message"),
     [
         ("a.txt", TEXT.encode("cp1252"), "a.txt is not UTF-8 or UTF-16"),
-        ("a.gz", gzip.compress(b"text", mtime=0), "a.gz is not UTF-8"),
-        ("a.bin", b"some\0thing", "a.bin holds NUL bytes"),
+        ("a.gz", gzip.compress(b"text", mtime=0)[:-9], "cannot read .*a.gz"),
+        ("a.jsonl.gz", b'{"text": "a"}', "a.jsonl.gz: Not a gzipped file"),
+        ("a.jsonl.zst", b"(", "unpack it"),
+        ("a.dat", b"some\0thing", "a.dat holds NUL bytes"),
+        ("a.json", b'{\n  "name": "a"\n}', "line 1 is not JSON.*name it .txt"),
+        ("a.json", b'[\n{"text": "a"},\n{"text"}]', "a.json, line 3 is not JSON"),
+        ("a.json", b'[{"text": "a"}, 2]', "record 2: it holds a int"),
+        ("a.json", b"[" * 200_000, "nested too deeply"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ' + b"[" * 200_000, "line 2 is too long or nested too deeply"),
+        ("a.csv", b"id;text\n1;a", r"line 2: it has id;text \(str\)"),
+        ("a.csv", b"id,text\n1,a, and b", "line 2: it has 3 cells"),
+        ("a.csv", b'text\n"never closed', "line 2: unexpected end of data"),
+        ("a.jsonl", b'{"messages": []}', "Chats are for finetune"),
         ("a.txt", TEXT.encode("utf-16")[:-1], "a.txt is not UTF-8 or UTF-16"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "a.jsonl, line 2 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', r"line 1: its keys are \['body'\]"),
-        ("a.jsonl", b'{"text": null}', "needs a string"),
+        ("a.jsonl", b'{"body": "a"}', r"line 1: it has body \(str\), but needs"),
+        ("a.jsonl", b'{"text": null}', r"text \(null\), but needs a string"),
         ("a.jsonl", b'["a"]', "must hold an object"),
         ("a.jsonl", rb'{"text": "\ud800"}', "line 1: .*surrogates"),
     ],
@@ -72,8 +112,7 @@ def test_what_is_not_text_is_named(tmp_path, name, content, message):
 def test_no_text_at_all(tmp_path, capsys):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "bare").mkdir()
-    (tmp_path / "a.json").write_text('[{"text": "a"}]')
-    causes = {"empty.txt": "are empty", "bare": "holds no files", "typo": "does not exist", "a.json": "name it .jsonl"}
+    causes = {"empty.txt": "are empty", "bare": "holds no files", "typo": "does not exist"}
     for name, message in causes.items():
         assert message in refusal(capsys, arguments(tmp_path, "--data", tmp_path / name))
 
@@ -92,14 +131,18 @@ def test_the_order_is_a_permutation(size, key):
     assert sorted(shuffled(position, size, key) for position in range(size)) == list(range(size))
 
 
+def pairs(batch):
+    return torch.cat([batch.inputs, batch.targets], 1).tolist()
+
+
 @pytest.mark.parametrize("sequences", [2, 20, 21, 127])
 def test_an_epoch_takes_each_sequence_once_and_none_that_is_held_out(tmp_path, sequences):
     (tmp_path / "tokens").write_bytes(bytes(range(2 * sequences + 1)))
-    corpus = Corpus(tmp_path / "tokens", "u1", 1)
+    corpus = Corpus(Stream([whole_file(tmp_path / "tokens", "u1")], 1))
     size, held = corpus.training_sequences, corpus.held_out_sequences
-    epochs = [corpus.training(range(n * size, (n + 1) * size), seed).tolist() for n, seed in ((0, 0), (1, 0), (0, 1))]
+    epochs = [pairs(corpus.training(range(n * size, (n + 1) * size), seed)) for n, seed in ((0, 0), (1, 0), (0, 1))]
     for epoch in epochs:
-        together = epoch + corpus.held_out(range(held), held).tolist()
+        together = epoch + pairs(corpus.held_out(range(held), held))
         assert sorted(together) == [[2 * n, 2 * n + 1] for n in range(sequences)]
     assert size == 1 or epochs[1] != epochs[0] != epochs[2]
 
@@ -114,8 +157,8 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
         source.unlink()
         with open(tokens, "r+b") as file:
             file.truncate(1 << 40)  # A terabyte, of which the disk holds only what was written.
-        batch = Corpus(tokens, "u1", 64).training(range(10**9, 10**9 + 8), seed=0)
-        assert batch.shape == (8, 65) and tracemalloc.get_traced_memory()[1] < 16 << 20
+        batch = Corpus(Stream([whole_file(tokens, "u1")], 64)).training(range(10**9, 10**9 + 8), seed=0)
+        assert batch.inputs.shape == (8, 64) and tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
         tokens.unlink()

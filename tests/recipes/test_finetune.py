@@ -5,63 +5,28 @@ import numpy as np
 import pytest
 import torch
 
-from moe_mx.cli import main
 from moe_mx.recipes import folder
-from moe_mx.recipes.corpus import Corpus, tokenize
-from moe_mx.recipes.pretrained import Tokenizer
 from tests.helpers import devices
-from tests.recipes.runs import TEXT, losses, refusal, rows_of, torchrun
+from tests.recipes.runs import losses, refusal, rows_of, torchrun
+from tests.recipes.tuning import SIZES, TEMPLATE, arguments, finetune, tokens_of, transformers
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
 pytestmark = pytest.mark.usefixtures("no_plot")
 
-SIZES = {
-    "vocab_size": 258,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32,
-}
-TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}"
+# Fails if a rank other than the first reads the weights.
+ONE_READER = """
+import os, sys, transformers
+from moe_mx.cli import main
 
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """A folder with a small Mixtral that uses dropout and an auxiliary loss, its tokenizer, and text.txt."""
-    path = tmp_path_factory.mktemp("base")
-    torch.manual_seed(0)
-    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, attention_dropout=0.1, output_router_logits=True)
-    transformers.MixtralForCausalLM(config).save_pretrained(path)
-    vocabulary = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate(vocabulary)}, []))
-    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bytewise.decoder = tokenizers.decoders.ByteLevel()
-    bytewise.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
-    ).save_pretrained(path)
-    (path / "text.txt").write_text(TEXT, encoding="utf-8")
-    return path
-
-
-def arguments(base, out, *more):
-    fixed = ["--model", base, "--data", base / "text.txt", "--out", out, "--device", "cpu"]
-    short = ["--steps", 4, "--batch-size", 4, "--learning-rate", 1e-2]
-    return [str(argument) for argument in ("finetune", *fixed, *short, *more)]
-
-
-def finetune(base, out, *more):
-    assert main(arguments(base, out, *more)) == 0
-    return rows_of(out)
+if os.environ["RANK"] != "0":
+    transformers.AutoModelForCausalLM.from_pretrained = None
+sys.exit(main())
+"""
 
 
 def held_out_loss(out):
     """By transformers alone."""
-    corpus = Corpus(out / folder.TOKENS, Tokenizer.dtype, 32)
-    tokens = corpus.held_out(range(corpus.held_out_sequences), corpus.held_out_sequences)
+    tokens = torch.from_numpy(np.fromfile(out / ".cache" / "tokens.bin", "<u4").astype(np.int64))
+    tokens = tokens[: len(tokens) // 33 * 33].view(-1, 33)[::20]
     model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
     return model(tokens, labels=tokens, output_router_logits=False).loss.item()
 
@@ -89,7 +54,8 @@ def test_it_resumes_to_the_same_losses_and_saves_only_at_the_end(base, tmp_path)
 
 def test_two_ranks_continue_a_run_and_save_the_whole_model(base, tmp_path):
     finetune(base, tmp_path, "--stop-after", 1)
-    torchrun(2, "-m", "moe_mx", *arguments(base, tmp_path, "--ep", 2))
+    (script := tmp_path / "one_reader.py").write_text(ONE_READER)
+    torchrun(2, script, *arguments(base, tmp_path, "--ep", 2))
     rows = rows_of(tmp_path)
     assert len(rows) == 4 and rows[-1]["held_out_loss"] < 0.9 * rows[0]["initial_held_out_loss"]
     assert held_out_loss(tmp_path) == pytest.approx(rows[-1]["held_out_loss"], rel=3e-3)
@@ -103,14 +69,12 @@ def test_only_trains_what_it_names(base, tmp_path):
     assert changed == {"model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"}
 
 
-def test_each_document_has_one_start_and_one_end(base, tmp_path):
+def test_each_document_has_one_start_and_one_end(tmp_path):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Olá"}]
     records = [{"text": "one"}, {"prompt": "t", "completion": "wo"}, {"messages": chat}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)), encoding="utf-16")
     (tmp_path / "b.txt").write_bytes(b"plain\r\ntext")
-    encoder = Tokenizer(str(base), 258)
-    tokenize([tmp_path / "a.jsonl", tmp_path / "b.txt"], encoder, tmp_path / "tokens.bin")
-    text = encoder.tokenizer.decode(np.fromfile(tmp_path / "tokens.bin", encoder.dtype).tolist())
+    text = tokens_of([tmp_path / "a.jsonl", tmp_path / "b.txt"])
     assert text == "<s>one</s><s>two</s><s>user: Hi</s>\nassistant: Olá</s>\n<s>plain\ntext\n</s>"
 
 

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from moe_mx.errors import UsageError, main
+from moe_mx.cli import main
+from moe_mx.errors import UsageError
 from moe_mx.recipes.learner import split_batch
 from moe_mx.recipes.model import LanguageModel
 from moe_mx.recipes.preset import Preset, built_in, override, parse, read_preset
+from moe_mx.recipes.sizing import count_parameters
 from tests.recipes.runs import PRESET
 
 
@@ -24,7 +26,8 @@ def test_a_copy_of_a_built_in_preset_is_that_preset_and_states_its_size(tmp_path
     assert preset == parse(Preset, read_preset(name))
     split_batch(preset.training, preset.training.ep)
     with torch.device("meta"):
-        size = sum(p.numel() for p in LanguageModel(preset.model, 256, preset.mxfp8).parameters())
+        size = sum(p.numel() for p in LanguageModel(preset.model, preset.mxfp8).parameters())
+    assert count_parameters(preset.model)[0] == size
     stated = text.split()[1]
     assert size == pytest.approx(float(stated[:-1]) * {"M": 1e6, "B": 1e9}[stated[-1]], rel=0.03)
 
@@ -60,6 +63,9 @@ def test_set_reaches_every_table(tmp_path):
         ("format = 2\n" + PRESET, "has format = 2"),
         (PRESET + "seed: 1", "is not valid TOML.*line 18"),
         ("", "is empty"),
+        (PRESET + "min_learning_rate = 1", "min_learning_rate is 1, but must be at most learning_rate"),
+        pytest.param(PRESET + "seed = " + "[" * 2000 + "]" * 2000, "nested too deeply", id="deep arrays"),
+        pytest.param(PRESET + "seed" + ".a" * 2000 + " = 1", "training.seed is|nested too deeply", id="deep tables"),
         (b"# caf\xe9\n" + PRESET.encode(), "save it as UTF-8"),
     ],
 )

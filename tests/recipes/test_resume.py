@@ -1,12 +1,16 @@
 import json
 import os
+import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
+from moe_mx.cli import main
 from moe_mx.recipes import folder
-from tests.recipes.runs import TEXT, arguments, losses, python, refusal, rows_of, train
+from moe_mx.recipes.learner import Learner
+from tests.recipes.runs import TEXT, arguments, contents, losses, python, refusal, rows_of, train
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -15,9 +19,9 @@ KILL_EVERYWHERE = """
 import itertools, os, signal, sys
 import torch._dynamo
 from moe_mx.cli import main
-from moe_mx.recipes import loop
+from moe_mx.recipes import recipe
 
-loop.plot_losses = lambda groups, path: True
+recipe.plot_losses = lambda groups, path: True
 root, *argv = sys.argv[1:]
 
 def run(out, fatal):
@@ -44,7 +48,9 @@ for moment in itertools.count():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_run_killed_at_any_moment_resumes_to_the_same_losses(tmp_path):
-    done = python("-c", KILL_EVERYWHERE, tmp_path, *arguments(tmp_path), CUDA_VISIBLE_DEVICES="")
+    done = python(
+        "-c", KILL_EVERYWHERE, tmp_path, *arguments(tmp_path, "--keep-checkpoints", 2), CUDA_VISIBLE_DEVICES=""
+    )
     whole, killed = losses(rows_of(tmp_path / "whole")), list(tmp_path.glob("killed-*"))
     assert len(whole) == 4 and len(killed) > 15 and done.stdout.count("resuming after step 2") >= 3
     for out in killed:
@@ -78,6 +84,80 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, capsys):
     rows = train(tmp_path, "--set", "model.hidden_size=4", "--set", "model.intermediate_size=8")
     assert "resuming after step 2" in capsys.readouterr().out
     assert [row["loss"] for row in rows[2:]] == pytest.approx([5.7435, 5.6778], rel=1e-3)
+
+
+def test_a_run_of_the_first_release_keeps_its_reading_and_its_defaults(tmp_path, capsys):
+    """That release read a CSV file as text."""
+    shutil.copytree(Path(__file__).parent / "run-format-1", tmp_path / "run")
+    (tmp_path / "text.csv").write_text(TEXT, encoding="utf-8")
+    options = "--set", "model.hidden_size=4", "--set", "model.intermediate_size=8", "--data", tmp_path / "text.csv"
+    cosine = arguments(tmp_path, *options, "--set", "training.schedule=cosine")
+    assert "training.schedule was 'linear'" in refusal(capsys, cosine)
+    train(tmp_path, *options, "--stop-after", 3)
+    assert [row["loss"] for row in train(tmp_path, *options)[2:]] == pytest.approx([5.7435, 5.6778], rel=1e-3)
+    assert "text.csv, line 2" in refusal(capsys, arguments(tmp_path, *options, out="new"))
+
+
+@pytest.mark.parametrize(
+    ("signals", "status"), [(["SIGTERM"], 143), (["SIGTERM"] * 2, 143), (["SIGINT"], 130), (["SIGINT"] * 2, 130)]
+)
+def test_a_signal_saves_and_stops_unless_it_is_a_second_ctrl_c(tmp_path, capsys, monkeypatch, signals, status):
+    def interrupted(learner, number, step=Learner.step):
+        for name in signals if number == 3 else ():
+            signal.raise_signal(getattr(signal, name))
+        return step(learner, number)
+
+    options, handler = ("--checkpoint-every", 0), signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", interrupted)
+        assert main(arguments(tmp_path, *options)) == status
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert losses(train(tmp_path, *options)) == losses(train(tmp_path, out="whole"))
+    assert ("resuming after step 3" in capsys.readouterr().out) == (signals != ["SIGINT"] * 2)
+
+
+def test_stop_after_saves_even_at_the_last_step(tmp_path, capsys):
+    first = train(tmp_path, "--checkpoint-every", 0, "--stop-after", 4)
+    assert train(tmp_path, "--steps", 5)[:4] == first and "resuming after step 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stale_checkpoint", [False, True])
+def test_a_finished_run_without_a_checkpoint_is_never_begun_again(tmp_path, capsys, stale_checkpoint):
+    if stale_checkpoint:
+        train(tmp_path, "--stop-after", 2)
+    train(tmp_path, "--checkpoint-every", 0)
+    before = contents(tmp_path / "run")
+    train(tmp_path, "--checkpoint-every", 0)
+    train(tmp_path, "--stop-after", 3)
+    assert "no checkpoint of that step" in refusal(capsys, arguments(tmp_path, "--steps", 5))
+    assert contents(tmp_path / "run") == before
+
+
+def test_the_last_checkpoints_are_kept_and_an_earlier_one_resumes(tmp_path, capsys):
+    options = "--steps", 12, "--checkpoint-every", 1, "--keep-checkpoints", 3
+    rows = train(tmp_path, *options, "--stop-after", 11)
+    kept = {path.name for path in (tmp_path / "run").glob("*checkpoint*")}
+    assert kept == {"checkpoint", "checkpoint-step-9", "checkpoint-step-10"}
+    shutil.rmtree(tmp_path / "run" / "checkpoint")
+    assert losses(train(tmp_path, *options, "--keep-checkpoints", 1))[:11] == losses(rows)
+    assert "resuming after step 10" in capsys.readouterr().out
+    assert {path.name for path in (tmp_path / "run").glob("*checkpoint*")} == kept
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "half zeroed", "another step", "no index"])
+def test_a_damaged_checkpoint_stops_the_run_and_nothing_changes(tmp_path, capsys, damage):
+    train(tmp_path, "--stop-after", 2)
+    index, shard = (next((tmp_path / "run" / "checkpoint").rglob(name)) for name in ("index.json", "*.safetensors"))
+    stored, half = shard.read_bytes(), shard.stat().st_size // 2
+    if damage == "no index":
+        index.unlink()
+    elif damage == "another step":
+        index.write_text(re.sub(r'("step": ?)2', r"\g<1>1", index.read_text()))
+    else:
+        shard.write_bytes(stored[:-half] + bytes(half) if "half" in damage else stored[:-1] + bytes([stored[-1] ^ 1]))
+    before = contents(tmp_path / "run")
+    assert (index if damage in ("no index", "another step") else shard).name in refusal(capsys, arguments(tmp_path))
+    assert contents(tmp_path / "run") == before
 
 
 def test_a_finished_run_is_left_alone_or_extended(tmp_path, capsys):
@@ -123,6 +203,8 @@ def test_damaged_and_newer_files_are_named(tmp_path, capsys):
     record = tmp_path / "run" / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
     assert "has format 2" in refusal(capsys, arguments(tmp_path))
+    record.write_text("[" * 200_000)
+    assert "run.json is nested too deeply" in refusal(capsys, arguments(tmp_path))
     record.write_text("{")
     assert "run.json is damaged" in refusal(capsys, arguments(tmp_path))
     assert rows_of(tmp_path / "run") == rows

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_mx.recipes import folder
-from tests.recipes.runs import arguments, rows_of, torchrun, train
+from tests.recipes.runs import arguments, losses, rows_of, torchrun, train
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -41,6 +41,34 @@ for attempt, mistake in enumerate(mistakes):
 """
 
 
+# In step 3, rank 1 sends SIGTERM to torchrun, as a scheduler would, and waits until torchrun has passed it on.
+PREEMPTED = """
+import os, signal, sys
+from moe_mx.cli import main
+from moe_mx.recipes.learner import Learner
+
+def step(learner, number, step=Learner.step):
+    if (number, os.environ["RANK"]) == (3, "1"):
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
+        os.kill(os.getppid(), signal.SIGTERM)
+        os.read(woken, 1)
+    return step(learner, number)
+
+Learner.step = step
+sys.exit(main())
+"""
+
+# Resumes the run in one folder, and then makes the same run without a break in another.
+RESUMED_AND_WHOLE = """
+import sys
+from moe_mx.cli import main
+
+assert main(sys.argv[2:]) == 0 and main([*sys.argv[2:], "--out", sys.argv[1]]) == 0
+"""
+
+
 def assert_follows(rows, expected):
     """Ranks cut wgrad's blocks of tokens at other places, so weights drift apart by rounding."""
     assert [row["step"] for row in rows] == [row["step"] for row in expected]
@@ -70,6 +98,17 @@ def test_four_ranks_resume_on_one_and_on_two_that_lose_a_rank(tmp_path):
     assert two[2]["loss"] == pytest.approx(one[2]["loss"], rel=1e-5)
     assert_follows(one, alone)
     assert_follows(two, alone)
+
+
+def test_sigterm_leaves_a_checkpoint_from_which_two_ranks_resume_to_the_same_losses(tmp_path):
+    options = arguments(tmp_path, "--steps", 5, "--checkpoint-every", 0, "--ep", 2)
+    (script := tmp_path / "preempted.py").write_text(PREEMPTED)
+    stopped = torchrun(2, script, *options, check=False)
+    assert stopped.returncode and "Stopped, with a checkpoint" in stopped.stdout, stopped.stderr
+    assert len(rows_of(tmp_path / "run")) == 3
+    script.write_text(RESUMED_AND_WHOLE)
+    assert "resuming after step 3" in torchrun(2, script, tmp_path / "whole", *options).stdout
+    assert losses(rows_of(tmp_path / "run")) == losses(rows_of(tmp_path / "whole"))
 
 
 def test_a_mistake_on_any_rank_stops_every_rank(tmp_path):

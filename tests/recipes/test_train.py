@@ -4,19 +4,23 @@ import sys
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_mx.cli import main
 from moe_mx.config import Config
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.recipes import folder
-from moe_mx.recipes.corpus import Bytes, Corpus, tokenize
+from moe_mx.recipes.corpus import Corpus, Stream
 from moe_mx.recipes.learner import Learner, learning_rate
 from moe_mx.recipes.masters import MasterWeights
 from moe_mx.recipes.model import LanguageModel
 from moe_mx.recipes.preset import Preset, Shape, Training, override, parse, read_preset
 from moe_mx.recipes.ranks import Ranks
+from moe_mx.recipes.shards import whole_file
+from moe_mx.recipes.sizing import flops_per_token
+from moe_mx.recipes.tokens import Bytes, tokenize
 from moe_mx.recipes.train import build
-from tests.helpers import assert_close, devices
+from tests.helpers import devices
 from tests.recipes.runs import TEXT, arguments, losses, python, refusal, rows_of, train
 
 SHAPE = Shape(2, 32, 2, 1, 4, 2, 32, shared_intermediate_size=32)
@@ -45,13 +49,13 @@ def test_both_precisions_start_from_the_same_weights():
     models = []
     for config in (Config(), None):
         torch.manual_seed(1)
-        models.append(LanguageModel(SHAPE, 256, config))
+        models.append(LanguageModel(SHAPE, config))
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
     assert [sum(isinstance(m, Bf16Experts) for m in model.modules()) for model in models] == [0, 4]
 
 
 def test_the_model_never_sees_the_token_it_predicts():
-    model, tokens = LanguageModel(SHAPE, 256, Config()), torch.randint(255, (2, 12))
+    model, tokens = LanguageModel(SHAPE, Config()), torch.randint(255, (2, 12))
     changed = tokens.clone()
     changed[:, 7] += 1
     before, after = model(tokens), model(changed)
@@ -77,6 +81,20 @@ def test_saving_memory_leaves_the_step_as_it_is(tmp_path, no_plot, options):
     assert saving[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=5e-3)
     assert saving[0]["expert_load"] == plain[0]["expert_load"]
     assert saving[-1]["held_out_loss"] == pytest.approx(plain[-1]["held_out_loss"], rel=2e-3)
+
+
+def test_the_routers_options_reach_it_and_its_losses_are_logged_and_trained_on(tmp_path, no_plot):
+    settings = {"groups": 2, "top_groups": 1, "routed_scale": 2.5, "sequence_loss_rate": 0.1, "z_loss_rate": 1.0}
+    router = LanguageModel(Shape(1, 32, 2, 1, 4, 2, 32, router_bias=True, **settings), None).blocks[0].moe.router
+    assert {key: getattr(router, key) for key in settings} == settings and router.logit_bias is not None
+    options = [f"--set=model.{key}={value}" for key, value in settings.items()]
+    whole, split = train(tmp_path, *options), train(tmp_path, *options, "--micro-batch-size", 2, out="split")
+    weak = train(tmp_path, *options, "--set=model.z_loss_rate=1e-9", "--set=model.balance=loss", out="weak")
+    assert whole[0]["loss"] == weak[0]["loss"] and whole[0]["grad_norm"] > 1.5 * weak[0]["grad_norm"]
+    assert whole[-1]["router_loss/z"] < 0.9 * weak[-1]["router_loss/z"]
+    assert "router_loss/balance" not in whole[0] and 1 <= weak[0]["router_loss/balance"] < 2
+    for key in ("router_loss/z", "router_loss/sequence", "grad_norm"):
+        assert split[0][key] == pytest.approx(whole[0][key], rel=5e-3)
 
 
 def test_the_probe_is_logged_and_changes_no_loss(tmp_path, capsys, no_plot):
@@ -114,10 +132,56 @@ def test_a_bf16_model_with_masters_trains_and_resumes(tmp_path, no_plot, monkeyp
     assert losses(train(tmp_path)) == losses(whole)
 
 
-def test_the_learning_rate_warms_up_and_falls_towards_zero():
-    training = Training(steps=10, sequence_length=1, batch_size=1, learning_rate=9, warmup=0.2)
-    rates = torch.tensor([learning_rate(training, step) for step in range(1, 11)])
-    assert_close(rates, torch.tensor([4.5, 9, 8, 7, 6, 5, 4, 3, 2, 1]), 1e-6)
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [4, 8, 6, 4, 2]),
+        ({"schedule": "cosine"}, [4, 8, 4 + 8**0.5, 4, 4 - 8**0.5]),
+        ({"schedule": "cosine", "min_learning_rate": 4}, [4, 8, 6 + 2**0.5, 6, 6 - 2**0.5]),
+        ({"schedule": "wsd", "decay": 0.4, "min_learning_rate": 2}, [4, 8, 8, 6, 4]),
+        ({"schedule": "wsd", "decay": 0}, [4, 8, 8, 8, 8]),
+        ({"schedule": "wsd", "decay": 1}, [4, 8, 6, 4, 2]),
+    ],
+)
+def test_the_schedules(options, expected):
+    training = Training(steps=5, sequence_length=1, batch_size=1, learning_rate=8, warmup=0.4, **options)
+    assert [learning_rate(training, step) for step in range(1, 6)] == pytest.approx(expected)
+
+
+def test_the_model_flops_are_those_of_its_products():
+    """Dense layers as wide as the chosen experts make the same products, which torch can count."""
+    shape, length = Shape(2, 32, 2, 1, 4, 2, 48, vocab_size=300), 16
+    model = LanguageModel(shape, None)
+    for block in model.blocks:
+        sizes = [(32, 4), (32, 2 * 2 * 48), (2 * 48, 32)]  # the router, and two experts
+        block.moe = DenseProducts(sizes)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, length, dtype=torch.int64)).sum().backward()
+    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    attention = 2 * 3 * 2 * (2 * length * length * 32) / 2  # layers x passes x products x FLOPs, half masked
+    assert flops_per_token(shape, length) * length == pytest.approx(products + attention, rel=0.01)
+
+
+class DenseProducts(torch.nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.router, self.up, self.down = (torch.nn.Linear(*size, bias=False) for size in sizes)
+
+    def forward(self, x):
+        return self.down(self.up(x).chunk(2, -1)[0]) * self.router(x).sum()
+
+
+def test_utilization_is_logged_where_the_card_is_known(tmp_path, monkeypatch, no_plot):
+    assert "mfu" not in train(tmp_path, "--steps", 1, out="unknown")[0]
+    monkeypatch.setattr("moe_mx.recipes.loop.peak_flops", lambda device: 1e6)
+    (row,) = train(tmp_path, "--steps", 1)
+    flops = flops_per_token(Shape(1, 32, 2, 1, 4, 2, 32), 16) * row["tokens_per_second"]
+    assert (row["model_flops_per_second"], row["mfu"]) == pytest.approx((flops, flops / 1e6), rel=1e-2)
+
+
+def test_an_allocation_that_fails_gets_a_message(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Learner, "step", lambda self, step: torch.empty(1 << 60, dtype=torch.uint8))
+    assert "Lower --micro-batch-size" in refusal(capsys, arguments(tmp_path))
 
 
 @pytest.mark.gpu
@@ -129,7 +193,10 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, precision):
     override(tables, ["training.micro_batch_size=4"])
     preset, ranks = parse(Preset, tables), Ranks(torch.device("cuda", 0))
     learner = Learner(
-        build(preset, precision, ranks), Corpus(tmp_path / "tokens.bin", "u1", 64), preset.training, ranks
+        build(preset, precision, ranks),
+        Corpus(Stream([whole_file(tmp_path / "tokens.bin", "u1")], 64)),
+        preset.training,
+        ranks,
     )
     first = learner.step(1)
     torch.cuda.set_sync_debug_mode("error")
@@ -177,6 +244,15 @@ def test_optional_packages_may_be_missing(tmp_path, capsys, monkeypatch):
         (["--precision", "bf16", "--probe-every", 1], "--probe-every measures quantization"),
         (["--set", "mxfp8.backend=cuda"], "backend='cuda' cannot run"),
         (["--set", "model.num_experts=100_000_000"], "num_experts is 100000000"),
+        (["--set", "model.layers=1_000_000_000"], "the preset is too large for"),
+        (["--set", f"model.vocab_size={10**30}"], "the preset is too large for"),
+        (["--set", f"model.hidden_size={10**30}"], "the model cannot be built"),
+        (["--batch-size", 10**12], "the preset is too large for"),
+        (["--set", "model.vocab_size=100"], "text is read as bytes, which take 256"),
+        (["--set", "training.seed=" + "[" * 2000], "training.seed is '[[["),
+        (["--set", "model.groups=3"], "the model cannot be built: groups is 3"),
+        (["--epochs", 0], "--epochs is 0.0"),
+        (["--epochs", 1, "--steps", 2], "give one of them"),
         (["--learning-rate", 1e30], "no checkpoint holds that step"),
     ],
 )
