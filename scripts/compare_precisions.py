@@ -1,66 +1,31 @@
-"""Trains a preset with several seeds in bf16 and in MXFP8, and compares their held-out losses.
+"""The paired comparison of docs/training.md: `moe-mx fidelity` on the Python source of torch and transformers.
 
-    python scripts/compare_precisions.py --out runs/seeds --plot curves.png
+    python scripts/compare_precisions.py --out runs/fidelity
 
-The runs share one GPU and all start at once, so their speeds mean nothing. Other arguments go to `moe-mx train`.
-The exit status is 1 if MXFP8's mean loss is not within --tolerance of bf16's.
+It runs eight branches at once on one GPU. Arguments go to `moe-mx fidelity`, and win over those given here.
 """
 
-import argparse
-import statistics
-import subprocess
+import importlib.util
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from moe_mx.recipes.folder import METRICS, read_metrics, read_run
-from moe_mx.recipes.plot import plot_losses
-
-PRECISIONS = ("bf16", "mxfp8")
+from moe_mx.cli import main
+from moe_mx.recipes.text import python_sources, standard_library
 
 
-def train_all(out: Path, seeds: list[int], options: list[str]) -> dict[str, list[Path]]:
-    folders = {precision: [out / f"{precision}-seed{seed}" for seed in seeds] for precision in PRECISIONS}
-    out.mkdir(parents=True, exist_ok=True)
-    jobs = {}
-    for precision in PRECISIONS:
-        for seed, folder in zip(seeds, folders[precision], strict=True):
-            command = [sys.executable, "-m", "moe_mx", "train", *options]
-            command += ["--precision", precision, "--seed", str(seed), "--out", str(folder)]
-            with folder.with_suffix(".log").open("w") as log:
-                jobs[folder.with_suffix(".log")] = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
-    if failed := [log for log, job in jobs.items() if job.wait()]:
-        sys.exit(f"{len(failed)} runs failed. {failed[0]}:\n{failed[0].read_text()}")
-    return folders
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--preset", default="small")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--out", type=Path, default=Path("runs/seeds"))
-    parser.add_argument("--plot", type=Path, help="default: curves.png in --out")
-    parser.add_argument("--tolerance", type=float, default=0.02)
-    args, options = parser.parse_known_args()
-    folders = train_all(args.out, args.seeds, ["--preset", args.preset, *options])
-    runs = {precision: [read_metrics(folder / METRICS) for folder in folders[precision]] for precision in PRECISIONS}
-    plot_losses(runs, args.plot or args.out / "curves.png")
-
-    print("| experts |", *(f"seed {seed} |" for seed in args.seeds), "mean |")
-    print("|---" * (len(args.seeds) + 2) + "|")
-    means = {}
-    for precision in PRECISIONS:
-        losses = [rows[-1]["held_out_loss"] for rows in runs[precision]]
-        means[precision] = statistics.fmean(losses)
-        print(f"| {precision} |", *(f"{loss:.4f} |" for loss in (*losses, means[precision])))
-    gap, about = means["mxfp8"] / means["bf16"] - 1, read_run(folders["mxfp8"][0]) or {}
-    print(f"\nMXFP8 against bf16: {gap:+.2%} after {runs['mxfp8'][0][-1]['tokens']:,} tokens on {about['device']}")
-    print(f"kernels: {', '.join(about['kernels'])}")
-    return int(abs(gap) > args.tolerance)
+def sources() -> list[str]:
+    """About 100 MB of text that needs no network."""
+    files = standard_library()
+    for package in ("torch", "transformers"):
+        if (spec := importlib.util.find_spec(package)) is None or spec.origin is None:
+            sys.exit(f"the text is the source of {package}, which is not installed; name other text with --data")
+        files += python_sources(Path(spec.origin).parent)
+    return [str(file) for file in files]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    given = any(argument.partition("=")[0] == "--data" for argument in sys.argv)
+    data = [] if given else ["--data", *sources()]
+    sys.exit(main(["fidelity", *data, "--preset", "medium", "--jobs", "8", *sys.argv[1:]]))

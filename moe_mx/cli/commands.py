@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("moe_mx.recipes.train", "train a MoE language model"),
     "finetune": ("moe_mx.recipes.finetune", "fine-tune a Hugging Face MoE"),
     "compare": ("moe_mx.recipes.compare", "compare the loss, speed and memory of two runs"),
+    "fidelity": ("moe_mx.recipes.fidelity", "measure what MXFP8 does to the loss, on a preset and data of your own"),
     "doctor": ("moe_mx.cli.doctor", "show the environment and the kernels chosen, and check them"),
     "bench": ("moe_mx.cli.bench.command", "time the op and the layer beside bf16"),
 }
