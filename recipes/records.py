@@ -54,7 +54,11 @@ def _parse(text: str, path: Path, line: int = 0) -> Any:
 def _table(path: Path) -> Records:
     csv.field_size_limit(2**31 - 1)
     with open_text(path) as file:
-        rows = csv.reader(file, delimiter="\t" if suffix_of(path) == ".tsv" else ",", strict=True)
+        header = next((line for line in file if line.strip()), "")
+        file.seek(0)
+        # Spreadsheets write semicolons where the comma is the decimal sign.
+        delimiter = "\t" if suffix_of(path) == ".tsv" else max(",;\t", key=header.count)
+        rows = csv.reader(file, delimiter=delimiter, strict=True)
         filled = (row for row in rows if any(cell.strip() for cell in row))
         try:
             names = [name.strip().lower() for name in next(filled, [])]
@@ -63,9 +67,7 @@ def _table(path: Path) -> Records:
                     raise csv.Error(f"it has {len(row)} cells, but the header, {names}, has {len(names)}")
                 yield f"line {rows.line_num}", dict(zip(names, row, strict=True))
         except csv.Error as error:
-            raise UsageError(
-                f"{path}, line {rows.line_num}: {error}; .csv has commas between cells, and .tsv tabs"
-            ) from None
+            raise UsageError(f"{path}, line {rows.line_num}: {error}") from None
 
 
 def _parquet(path: Path) -> Records:

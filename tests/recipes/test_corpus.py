@@ -50,8 +50,9 @@ def test_records_in_a_folder_are_read_as_records(tmp_path):
         "c.csv": b'\xef\xbb\xbfid, Text\r\n\r\n1,"three,\r\n""four"""\r\n,\r\n',
         "d.tsv": b"prompt\tcompletion\nfi\tve",
         "e.txt.gz": gzip.compress(b"six"),
+        "f.csv.gz": gzip.compress("id;text\n1;seven, 8".encode("utf-16")),
     }
-    assert tokens_of(tmp_path, files) == b'one\ntwo\nthree,\n"four"\nfive\nsix\n'
+    assert tokens_of(tmp_path, files) == b'one\ntwo\nthree,\n"four"\nfive\nsix\nseven, 8\n'
 
 
 def test_eval_data_is_never_trained_on_and_nothing_else_is_held_out(tmp_path, capsys, no_plot):
@@ -90,7 +91,7 @@ def test_files_as_windows_saves_them_give_the_same_run(tmp_path, no_plot):
         ("a.json", b'[{"text": "a"}, 2]', "record 2: it holds a int"),
         ("a.json", b"[" * 200_000, "nested too deeply"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ' + b"[" * 200_000, "line 2 is too long or nested too deeply"),
-        ("a.csv", b"id;text\n1;a", r"line 2: it has id;text \(str\)"),
+        ("a.csv", b"id,body\n1,a", r"line 2: it has id \(str\), body"),
         ("a.csv", b"id,text\n1,a, and b", "line 2: it has 3 cells"),
         ("a.csv", b'text\n"never closed', "line 2: unexpected end of data"),
         ("a.jsonl", b'{"messages": []}', "Chats are for finetune"),
