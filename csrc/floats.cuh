@@ -71,6 +71,13 @@ struct Eight {
   }
 };
 
+// The first `count` of the values. VECTOR promises alignment, and that all eight are wanted.
+template <bool VECTOR, class T>
+DEVICE void store_floats(T* to, const float (&values)[8], int count) {
+  if constexpr (VECTOR) Eight<T>::of(values).store(to);
+  else UNROLL for (int j = 0; j < 8; ++j) if (j < count) to[j] = from_float<T>(values[j]);
+}
+
 template <class T>
 DEVICE Eight<T> dequantize(uint2 codes, u32 scale_byte) {
   const float scale = scale_value(scale_byte);

@@ -1,21 +1,13 @@
 // Cutting groups into chunks, and summing each group's rows.
 #include "floats.cuh"
+#include "scan.cuh"
 
 constexpr int THREADS = 1024;
-
-DEVICE int warp_running_sum(int x) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(ALL_LANES, x, distance);
-    if (threadIdx.x % 32 >= distance) x += below;
-  }
-  return x;
-}
 
 // One block. Every later kernel takes its bounds from this one's results, so none can be misled by bad offsets.
 __global__ __launch_bounds__(THREADS)
 void plan_groups(const int* offs, int* starts, int* chunk_starts, Chunk* chunks, float* fill, int* tickets,
                  int groups, int rows, int max_chunks) {
-  __shared__ int warp_totals[32];
   const auto start_of = [&](int group) { return group ? offs[group - 1] : 0; };
   bool bad = false;
   for (int group = threadIdx.x; group < groups; group += THREADS)
@@ -25,16 +17,11 @@ void plan_groups(const int* offs, int* starts, int* chunk_starts, Chunk* chunks,
 
   int used = 0;
   for (int first = 0; first < groups; first += THREADS) {
-    const int group = first + threadIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int in_warp = warp_running_sum(group < groups && !bad ? ceil_div(offs[group] - start_of(group), TILE) : 0);
-    if (lane == 31) warp_totals[warp] = in_warp;
-    __syncthreads();
-    const int through = warp_running_sum(warp_totals[lane]);
-    const int before = __shfl_sync(ALL_LANES, through, warp) - warp_totals[warp];
-    if (group < groups) starts[group + 1] = bad ? 0 : offs[group], chunk_starts[group + 1] = used + before + in_warp;
-    used += __shfl_sync(ALL_LANES, through, 31);
-    __syncthreads();
+    const int group = first + threadIdx.x;
+    const int end = running_sum(group < groups && !bad ? ceil_div(offs[group] - start_of(group), TILE) : 0, used);
+    if (group < groups) starts[group + 1] = bad ? 0 : offs[group], chunk_starts[group + 1] = end;
   }
+  __syncthreads();
 
   for (int index = threadIdx.x; index < max_chunks; index += THREADS) {
     Chunk chunk{};

@@ -133,8 +133,10 @@ DEVICE uint2 (&shared_codes())[TILE][16] {
 }
 
 // Quantizes the tile along its rows, or along its columns if TRANSPOSE. The whole block must call it.
-template <Region REGION, bool TRANSPOSE, class T>
+// If SPLIT, a patch's columns are two runs of four, half a tile apart.
+template <Region REGION, bool TRANSPOSE, bool SPLIT = false, class T>
 DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil) {
+  static_assert(TRANSPOSE || !SPLIT, "a row's codes must be in order");
   if constexpr (REGION != Region::NONE) {
     Exchange& exchange = shared_exchange();
     const u32 first_line = TRANSPOSE ? patch_column() : patch_row();
@@ -162,10 +164,10 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
         else scale_pair(patch[2 * pair + half], j % 4, twice(scales.inverses, half), v[half][at], v[half][at + 1]);
       }
       UNROLL for (int half = 0; half < 2; ++half) {
-        const u32 line = first_line + 2 * pair + half;
+        const u32 line = (SPLIT ? first_line / 2 + pair / 2 * TILE / 2 + pair % 2 * 2 : first_line + 2 * pair) + half;
         const float* x = v[half];
         const uint2 codes{pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
-        if constexpr (TRANSPOSE) shared_codes()[line][place ^ first_line / 8] = codes;
+        if constexpr (TRANSPOSE) shared_codes()[line][place ^ (SPLIT ? line : first_line) / 8] = codes;
         else store(2 * pair + half, codes);
         if (place % 4 == pair) reinterpret_cast<u8*>(exchange.scales)[4 * line + place / 4] = scales.bytes >> 16 * half;
       }

@@ -1,18 +1,6 @@
 // The quantizers. A block reads one 128 x 128 tile once, and writes it in either orientation or in both.
-#include "patch.cuh"
+#include "tokens.cuh"
 
-template <class In> struct Held { using Type = In; };
-template <> struct Held<e4m3> { using Type = float; };
-
-template <bool VECTOR>
-DEVICE uint2 load_codes(const e4m3* from, i64 stride, int count) {
-  if constexpr (VECTOR) return *reinterpret_cast<const uint2*>(from);
-  u64 codes = 0;
-  UNROLL for (int i = 0; i < 8; ++i) codes |= i < count ? u64(from[i * stride].bits) << 8 * i : 0;
-  return {u32(codes), u32(codes >> 32)};
-}
-
-// x: [tokens, width]. Codes come with `x_scales`. With `gather`, row r is token gather[r].
 // The grid is [chunks * band, bands]: all chunks take one band of column tiles, which a gather then finds in L2.
 template <class In, bool VECTOR, Region ROWWISE, Region COLWISE>
 __global__ __launch_bounds__(TILE_THREADS, resident_blocks<typename Held<In>::Type>(VECTOR ? 1 : 2))
@@ -22,25 +10,8 @@ void quantize_tokens(const In* x, i64 row_stride, i64 column_stride, const u8* x
   const int tiles = ceil_div(width, TILE), tile = blockIdx.y * band + blockIdx.x % band, index = blockIdx.x / band;
   if (tile >= tiles) return;
   const Chunk chunk = chunks[index];
-  const int column = tile * TILE + patch_column();
-
-  const int rows = chunk.rows - patch_row();
-  u32 tokens[8];
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const int row = chunk.first_row + patch_row() + i;
-    tokens[i] = gather && i < rows ? gather[row] : row;
-  }
   Patch<typename Held<In>::Type> patch;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const In* from = x + tokens[i] * row_stride + column * (VECTOR ? 1 : column_stride);
-    const int count = i < rows ? width - column : 0;
-    if constexpr (same<In, e4m3>) {
-      const uint2 codes = count > 0 ? load_codes<VECTOR>(from, column_stride, count) : uint2{};
-      patch[i] = dequantize<float>(codes, count > 0 ? x_scales[i64(tokens[i]) * ceil_div(width, 32) + column / 32] : 0);
-    } else {
-      patch[i] = Eight<In>::template load<VECTOR>(from, column_stride, count);
-    }
-  }
+  load_tokens<VECTOR>(patch, x, row_stride, column_stride, x_scales, gather, chunk, tile, width);
   write_quantized<ROWWISE, false>(patch, rowwise_target(row_codes, row_scales, index, chunk, tile, tiles), rceil);
   write_quantized<COLWISE, true>(patch, colwise_target(column_codes, column_scales, index, tile, width), rceil);
 }
@@ -67,4 +38,22 @@ void quantize_matrices(const In* x, i64 batch_stride, i64 row_stride, i64 column
   const Target target{codes + (batch * lines + line) * pitch + depth, pitch, within_tile(lines - line),
                       within_tile(pitch - depth), scales + scale_start, blocked ? 0 : 4 * steps};
   write_quantized<REGION, TRANSPOSE>(patch, target, rceil);
+}
+
+// codes: [batch, rows, depth], with a scale for each 32 of the depth. A thread writes eight values of `out`.
+template <class Out, bool VECTOR>
+__global__ __launch_bounds__(TILE_THREADS)
+void dequantize_rows(const e4m3* codes, i64 batch_stride, i64 row_stride, i64 column_stride, const u8* scales,
+                     i64 scale_batch_stride, i64 scale_row_stride, i64 scale_column_stride, Out* out, i64 lines,
+                     i64 rows, i64 depth) {
+  const i64 across = (depth + 7) / 8, thread = i64(blockIdx.x) * TILE_THREADS + threadIdx.x;
+  const i64 line = thread / across, column = (thread - line * across) * 8, batch = line / rows, row = line % rows;
+  if (line >= lines) return;
+  const int count = min(depth - column, i64(8));
+  const e4m3* from = codes + batch * batch_stride + row * row_stride + column * column_stride;
+  const u8 scale = scales[batch * scale_batch_stride + row * scale_row_stride + column / 32 * scale_column_stride];
+  const Eight<float> values = dequantize<float>(load_codes<VECTOR>(from, column_stride, count), scale);
+  float v[8];
+  UNROLL for (int j = 0; j < 8; ++j) v[j] = values[j];
+  store_floats<VECTOR>(out + line * depth + column, v, count);
 }

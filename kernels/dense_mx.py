@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx.kernels import ops
@@ -14,14 +13,10 @@ from moe_mx.kernels.triton import runtime
 
 
 def as_operand(codes: Tensor, scales: Tensor, region: Region, backend: str) -> Operand:
-    """uint8 codes [E, rows, depth] and their scales, as weights. Contiguous, aligned, whole tiles are not copied."""
+    """uint8 codes [E, rows, depth] and their scales, as weights."""
     experts, rows, depth = codes.shape
-    if depth % TILE:
-        codes = F.pad(codes, (0, -depth % TILE))
-    elif codes.data_ptr() % 16:
-        codes = codes.clone()
     tiles = ops.to_blocked(scales, backend).view(experts, ceil_div(rows, TILE), ceil_div(depth, TILE), TILE_SCALES)
-    return Operand(codes.contiguous(), tiles, region)
+    return Operand.of_codes(codes, tiles, region)
 
 
 def _multiply(

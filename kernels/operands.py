@@ -7,6 +7,7 @@ from enum import Enum
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 32  # values under one MX scale
@@ -98,6 +99,12 @@ class Operand(NamedTuple):
         return cls(codes, codes.new_empty((batch, ceil_div(rows, TILE), steps, TILE_SCALES)), region)
 
     @classmethod
+    def of_codes(cls, codes: Tensor, tiles: Tensor, region: Region) -> Self:
+        """Weights from codes [E, rows, depth] and blocked scales. Contiguous, aligned, whole tiles are not copied."""
+        padding = -codes.shape[2] % TILE
+        return cls(aligned(F.pad(codes, (0, padding)) if padding else codes), tiles, region)
+
+    @classmethod
     def empty_rowwise(cls, groups: Groups, width: int, region: Region) -> Self:
         steps = ceil_div(width, TILE)
         codes = groups.chunks.new_empty((groups.rows, steps * TILE), dtype=torch.uint8)
@@ -124,10 +131,24 @@ class Routing(NamedTuple):
     rows: Tensor  # int32 [tokens, k]: each slot's row, UNUSED_SLOT or BAD_SLOT
 
 
-class SwigluGradients(NamedTuple):
-    """What the backward pass of `weight * silu(gate) * up` hands to the GEMMs around it."""
+class RowWeights(NamedTuple):
+    """The routing weight of each row."""
 
-    rowwise: Operand | None  # d(gate, up), for dgrad
-    colwise: Operand | None  # d(gate, up), for wgrad
-    activation: Operand | None  # the forward result again, colwise, for the next projection's wgrad
-    weights: Tensor  # float32 [slots]
+    values: Tensor | None = None  # float32 [rows], contiguous; without it, every weight is 1
+    slots: Tensor | None = None  # `Routing.slots`: row r has the weight values[slots[r]]; without it, values[r]
+
+    def by_row(self, like: Tensor) -> Tensor:
+        """float32 [rows, 1], for the rows of `like`."""
+        if self.values is None:
+            return like.new_ones((len(like), 1), dtype=torch.float32)
+        return (self.values if self.slots is None else self.values[self.slots])[:, None]
+
+
+class ActivationGradients(NamedTuple):
+    """What the backward pass of `weight * activation(h)` hands to the GEMMs around it."""
+
+    rowwise: Operand | None  # dh, for dgrad
+    colwise: Operand | None  # dh, for wgrad
+    activated: Operand | None  # the forward result again, colwise, for the next projection's wgrad
+    weights: Tensor | None  # float32, like `RowWeights.values`
+    sums: Tensor | None  # float32 [E, h's width]: `group_sums` of dh, the gradient of a bias in h

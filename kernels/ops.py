@@ -8,8 +8,18 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import costs, matrices
+from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.matrices import Matrix
-from moe_mx.kernels.operands import Groups, Operand, Region, Routing, StoredWeights, SwigluGradients, Tokens
+from moe_mx.kernels.operands import (
+    ActivationGradients,
+    Groups,
+    Operand,
+    Region,
+    Routing,
+    RowWeights,
+    StoredWeights,
+    Tokens,
+)
 from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -30,8 +40,9 @@ def _product(op: str, a: Operand, b: Operand, backend: str, *traits: str) -> Req
     return _request(op, a.codes, backend, "e4m3", traits=(SHARED, *traits) if shared else traits)
 
 
-def _swiglu(op: str, h: Tensor, backend: str) -> Request:
-    return _request(op, h, backend, FORMAT_OF[h.dtype], traits=() if h.shape[1] % 16 else (WIDTH_OF_8,))
+def _activation(op: str, h: Tensor, activation: Activation, backend: str) -> Request:
+    traits = () if h.shape[1] % (8 * activation.parts) else (WIDTH_OF_8,)
+    return _request(op, h, backend, FORMAT_OF[h.dtype], traits=traits)
 
 
 def plan_groups(offs: Tensor, rows: int, backend: str) -> Groups:
@@ -148,29 +159,44 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype, backend: str) -> Tensor
     return dispatch(_request("combine", x, backend), x, rows, dtype)
 
 
-def swiglu(
-    h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
+def activate(
+    h: Tensor, activation: Activation, weights: RowWeights, groups: Groups, region: Region, rounding: str, backend: str
 ) -> Operand:
-    """The rowwise operand of `weights[slots] * silu(gate) * up`, computed in float32 and rounded to h's dtype.
+    """The rowwise operand of each row's weight times `activation(h)`, computed in float32 and rounded to h's dtype.
 
-    h: [rows, 2 I], contiguous, gate then up; weights: float32 [slots]; slots: `Routing.slots`.
+    h: [rows, I], or [rows, 2 I] if the activation is gated; contiguous.
     """
-    return dispatch(_swiglu("swiglu", h, backend), h, weights, slots, groups, region, rounding, backend)
+    request = _activation("activate", h, activation, backend)
+    return dispatch(request, h, activation, weights, groups, region, rounding, backend)
 
 
-def swiglu_backward(
+def activate_backward(
     grad: Tensor,
     h: Tensor,
-    weights: Tensor,
-    slots: Tensor,
+    activation: Activation,
+    weights: RowWeights,
     groups: Groups,
     regions: tuple[Region | None, Region | None, Region | None],
+    sums: bool,
     rounding: str,
     backend: str,
-) -> SwigluGradients:
-    """The derivative of `swiglu`. grad: [rows, I], contiguous, in h's dtype.
+) -> ActivationGradients:
+    """The derivative of `activate`, with dh rounded to h's dtype. grad: [rows, I], contiguous, in h's dtype.
 
-    `regions` are those of the result's three operands, None for one not wanted. A slot of no group has gradient 0.
+    `regions` are those of the result's three operands, None for one not wanted, and `sums` says whether its sums are.
+    The weight of a row of no group has gradient 0.
     """
-    request = _swiglu("swiglu_backward", h, backend)
-    return dispatch(request, grad, h, weights, slots, groups, regions, rounding, backend)
+    request = _activation("activate_backward", h, activation, backend)
+    return dispatch(request, grad, h, activation, weights, groups, regions, sums, rounding, backend)
+
+
+def add_bias(out: Tensor, bias: Tensor, weights: RowWeights, groups: Groups, backend: str) -> None:
+    """Adds to each row of `out` [rows, N] its weight times its group's bias, float32 [E, N]. Both are contiguous."""
+    dispatch(_request("add_bias", out, backend), out, bias, weights, groups)
+
+
+def bias_gradients(
+    dy: Tokens, bias: Tensor, weights: RowWeights, groups: Groups, dweights: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    """The derivative of `add_bias`, in float32: the bias's gradient, and the weights' plus `dweights`, if given."""
+    return dispatch(_request("bias_gradients", dy.values, backend), dy, bias, weights, groups, dweights, backend)

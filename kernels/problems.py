@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_mx.kernels.activations import SWIGLU, Activation
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_SCALES, Matrix
-from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, StoredWeights, Tokens, ceil_div
+from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, RowWeights, StoredWeights, Tokens, ceil_div
 from moe_mx.kernels.reference import groups as reference_groups
 from moe_mx.kernels.reference import layer as reference_layer
 from moe_mx.kernels.reference import quantize as reference
@@ -23,6 +24,7 @@ SIZES = (150, 0, 37)  # a group of two chunks, an empty one and a short one
 SPARE_ROWS = 21
 BF16 = torch.bfloat16
 STRICT, SHARED = (Region.BLOCK, Region.BLOCK), (Region.ROW, Region.TILE)
+CLAMPED = Activation(interleaved=True, alpha=1.702, limit=1.5, offset=1.0)  # gpt-oss's, with a limit that samples pass
 
 
 def random(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -216,24 +218,55 @@ def combine(tokens: int = 100, k: int = 3, width: int = 160, dtype: torch.dtype 
     return {"x": x, "rows": routing.rows, "dtype": dtype}
 
 
-def swiglu(
+def _row_weights(groups: Groups, form: str) -> RowWeights:
+    """form: "by slot", "by row" or "ones"."""
+    values, slots = random(groups.rows, dtype=torch.float32).sigmoid(), _integers(1000, groups.rows).argsort().int()
+    return RowWeights(None if form == "ones" else values, slots if form == "by slot" else None)
+
+
+def activate(
     region: Region = Region.ROW,
+    activation: Activation = SWIGLU,
     sizes: Sequence[int] = SIZES,
     width: int = 160,
     dtype: torch.dtype = BF16,
     rounding: str = "rceil",
+    weights: str = "by slot",
 ) -> Arguments:
-    h, groups = _grouped(sizes, 2 * width, dtype)
-    weights, slots = random(groups.rows, dtype=torch.float32).sigmoid(), _integers(1000, groups.rows).argsort().int()
-    return {"h": h, "weights": weights, "slots": slots, "groups": groups, "region": region, "rounding": rounding}
+    h, groups = _grouped(sizes, activation.parts * width, dtype)
+    inputs = {"h": h, "activation": activation, "weights": _row_weights(groups, weights), "groups": groups}
+    return inputs | {"region": region, "rounding": rounding}
 
 
-def swiglu_backward(regions: Sequence[Region | None] = (Region.ROW, *SHARED), **options: Any) -> Arguments:
-    args = swiglu(**options)
+def activate_backward(
+    regions: Sequence[Region | None] = (Region.ROW, *SHARED), sums: bool = False, **options: Any
+) -> Arguments:
+    args = activate(**options)
     del args["region"]
     h = args["h"]
-    grad = random(len(h), h.shape[1] // 2, dtype=h.dtype).masked_fill(h[:, :1].isnan(), torch.nan)
-    return args | {"grad": grad, "regions": tuple(regions)}
+    grad = random(len(h), h.shape[1] // args["activation"].parts, dtype=h.dtype)
+    return args | {"grad": grad.masked_fill(h[:, :1].isnan(), torch.nan), "regions": tuple(regions), "sums": sums}
+
+
+def add_bias(
+    sizes: Sequence[int] = SIZES, width: int = 160, dtype: torch.dtype = BF16, weights: str = "by slot"
+) -> Arguments:
+    out, groups = _grouped(sizes, width, dtype)
+    bias = random(len(sizes), width, dtype=torch.float32)
+    return {"out": out.nan_to_num(), "bias": bias, "weights": _row_weights(groups, weights), "groups": groups}
+
+
+def bias_gradients(weights: str = "by slot", **options: Any) -> Arguments:
+    args = quantize_tokens(**options)
+    dy, groups = args["x"], args["groups"]
+    bias, row_weights = (
+        random(groups.num_groups, dy.values.shape[1], dtype=torch.float32),
+        _row_weights(groups, weights),
+    )
+    dweights = (
+        None if weights == "ones" else reference_layer.by_slot(random(groups.rows, 9).float(), row_weights, groups)
+    )
+    return {"dy": dy, "bias": bias, "weights": row_weights, "groups": groups, "dweights": dweights}
 
 
 def _both_modes(problem: Callable[..., Arguments]) -> list[Callable[[], Arguments]]:
@@ -263,6 +296,11 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     ],
     "route": [route],
     "combine": [combine],
-    "swiglu": [swiglu, partial(swiglu, Region.BLOCK)],
-    "swiglu_backward": [swiglu_backward, partial(swiglu_backward, (Region.BLOCK, *STRICT))],
+    "activate": [activate, partial(activate, Region.BLOCK, CLAMPED)],
+    "activate_backward": [
+        activate_backward,
+        partial(activate_backward, (Region.BLOCK, *STRICT), sums=True, activation=CLAMPED),
+    ],
+    "add_bias": [add_bias],
+    "bias_gradients": [partial(bias_gradients, gather=True)],
 }

@@ -1,10 +1,11 @@
 """Which kernel serves an operation, and why."""
 
+import contextlib
 import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -58,6 +59,7 @@ class Kernel:
     tags: Collection[str] = ("deterministic",)
     missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
     proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
+    replayable: bool = False  # it reports each of its launches to `current_trace`, so a launch plan may replace it
 
     def misfit(self, request: Request) -> str | None:
         """Why this kernel is not meant for the request, or None if it is."""
@@ -92,6 +94,30 @@ class Choice:
         return f"{self.request}: {self.kernel.name}{reasons}"
 
 
+class Launch(NamedTuple):
+    """One launch of a kernel, which its back end can repeat with other addresses."""
+
+    call: Any
+    addresses: Sequence[int]
+    link: Callable[[Sequence["Launch"]], Callable[[Any], None]]  # joins launches into a function of all their addresses
+
+
+class Trace(NamedTuple):
+    """What a thread's kernels do while it records a launch plan."""
+
+    choices: list[Choice]
+    launched: Callable[[Launch], None]
+
+
+class _PerThread(threading.local):
+    trace: Trace | None = None
+    depth = 0  # of dispatches within dispatches, while they are watched
+
+
+Watcher = Callable[[Request, tuple[Any, ...], Any], None]
+
+_thread = _PerThread()
+_watchers: list[Watcher] = []
 _kernels: dict[str, Kernel] = {}
 _failures: dict[tuple[str, str], str] = {}
 _choices: dict[Request, Choice] = {}
@@ -212,14 +238,62 @@ def dispatch(request: Request, *args: Any) -> Any:
     while True:
         choice = _choices.get(request) or _first_choice(request, args)
         try:
-            result = choice.kernel.run(*args)
+            result = _run_watched(choice, args) if _watchers else choice.kernel.run(*args)
         except KernelUnavailable as error:
             if GLUE in choice.kernel.tags:  # the failure is that of an operation it called
                 raise
             _strike_off(choice.kernel, request.arch, str(error))
         else:
             _used[request] = choice
+            if _thread.trace:
+                _thread.trace.choices.append(choice)
             return result
+
+
+def _run_watched(choice: Choice, args: tuple[Any, ...]) -> Any:
+    _thread.depth += 1
+    try:
+        result = choice.kernel.run(*args)
+    finally:
+        _thread.depth -= 1
+    for watcher in () if _thread.depth else list(_watchers):
+        watcher(choice.request, args, result)
+    return result
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher = lambda request, args, result: None) -> Iterator[None]:
+    """Calls `watcher` after each kernel that no other called, on any thread. Meanwhile no launch plan replays."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+def is_watched() -> bool:
+    return bool(_watchers)
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    _thread.trace = trace
+    try:
+        yield
+    finally:
+        _thread.trace = None
+
+
+def current_trace() -> Trace | None:
+    return _thread.trace
+
+
+def confirm(choices: Sequence[Choice]) -> bool:
+    """Whether these would still be chosen. If so, they count as used."""
+    if not all(_choices.get(choice.request) is choice for choice in choices):
+        return False
+    _used.update({choice.request: choice for choice in choices})
+    return True
 
 
 def kernels_used(*, reset: bool = False) -> list[Choice]:

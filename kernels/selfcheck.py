@@ -18,18 +18,11 @@ from moe_mx.kernels.reference.quantize import dequantize
 from moe_mx.kernels.registry import DRY_RUN, GLUE, DryRun, Kernel, KernelUnavailable, Request, arch_of
 
 # These sum in an order of their own, and FP8 tensor cores keep about 14 bits. The rest must match bit for bit.
-SUMS = (
-    "grouped_gemm",
-    "weights_gemm",
-    "grouped_wgrad",
-    "unquantized_wgrad",
-    "group_sums",
-    "scaled_mm",
-    "swiglu_backward",
-)
+PRODUCTS = ("grouped_gemm", "weights_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")
+SUMS = (*PRODUCTS, "group_sums", "activate_backward", "add_bias", "bias_gradients")
 TOLERANCE = 4e-3
 # These compute an exponential before they quantize, so a code may differ by one rounding step.
-ACTIVATIONS = ("swiglu", "swiglu_backward")
+ACTIVATIONS = ("activate", "activate_backward")
 
 
 class Mismatch(Exception):

@@ -8,13 +8,15 @@ from moe_mx.formats.reuse import reuse_weights
 from moe_mx.formats.tensor import MXTensor, quantize, to_blocked
 from moe_mx.functional import torchao_ops  # noqa: F401  (defines operators)
 from moe_mx.functional.grouped import grouped_mm
+from moe_mx.functional.linear import linear
 from moe_mx.functional.probe import probe
 from moe_mx.functional.scaled import scaled_mm
 from moe_mx.integrations.conversion import convert, unconvert
+from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.nn.balancer import add_router_losses
 from moe_mx.nn.experts import Experts
-from moe_mx.nn.linear import Linear, linear
+from moe_mx.nn.linear import Linear
 from moe_mx.nn.moe import MoE
 from moe_mx.registration import list_kernels, register_kernel
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from moe_mx.parallel import expert_parallel
 
 __all__ = [
+    "Activation",
     "Config",
     "Experts",
     "KernelUnavailable",

@@ -1,14 +1,22 @@
 """Argument checks. Each error names the argument, what it was and what it must be."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+IDS = (torch.int64, torch.int32)
 MAX_EXPERTS = 1 << 16
 MAX_ROWS = 1 << 30
 MAX_WIDTH = 1 << 20
+
+
+def _known(condition: bool) -> bool:
+    """False also where the compiler cannot tell, since a size comes from a tensor's values."""
+    if not torch.compiler.is_compiling():
+        return condition
+    return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -19,7 +27,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 def check_size(name: str, value: int, least: int, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         raise TypeError(f"{name} is {value!r}, but must be an integer")
-    if value < least or value > most:
+    if _known(value < least) or _known(value > most):
         raise ValueError(f"{name} is {value}, but must be between {least} and {most}")
 
 
@@ -43,12 +51,16 @@ def check_tensor(
     check_dtype(name, value.dtype, dtypes)
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but must be on {device} like the other arguments")
-    if shape is not None and (
-        value.ndim != len(shape)
-        or any(size is not None and size != got for size, got in zip(shape.values(), value.shape, strict=True))
+    if shape is not None:
+        check_shape(name, value.shape, shape)
+
+
+def check_shape(name: str, sizes: Sequence[int], shape: dict[str, int | None]) -> None:
+    if len(sizes) != len(shape) or any(
+        size is not None and _known(size != got) for size, got in zip(shape.values(), sizes, strict=True)
     ):
         wanted = ", ".join(dim if size is None else f"{dim}={size}" for dim, size in shape.items())
-        raise ValueError(f"{name} has shape {list(value.shape)}, but must be [{wanted}]")
+        raise ValueError(f"{name} has shape {list(sizes)}, but must be [{wanted}]")
 
 
 def check_main_grad(main_grad: Tensor, shape: dict[str, int | None], device: torch.device) -> None:

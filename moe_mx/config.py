@@ -25,18 +25,21 @@ class Config:
     rounding: "rceil" picks the smallest scale that clips nothing; "floor" is the OCP rule.
     wgrad: "high" computes the weight gradient from unquantized operands.
     backend: "auto" takes the best kernel that can run. Any other raises if it cannot.
+    saved: "mxfp8" saves the fused layer's pre-activation for backward in MXFP8, at about half the bytes.
     """
 
     scales: Literal["auto", "strict", "shared"] = "auto"
     rounding: Literal["rceil", "floor"] = "rceil"
     wgrad: Literal["mxfp8", "high"] = "mxfp8"
     backend: Literal["auto", "cuda", "triton", "torch"] = "auto"
+    saved: Literal["high", "mxfp8"] = "high"
 
     def __post_init__(self) -> None:
         check_choice("scales", self.scales, ("auto", "strict", "shared"))
         check_choice("rounding", self.rounding, ROUNDINGS)
         check_choice("wgrad", self.wgrad, ("mxfp8", "high"))
         check_choice("backend", self.backend, BACKENDS)
+        check_choice("saved", self.saved, ("high", "mxfp8"))
 
 
 DEFAULT = Config()
@@ -50,7 +53,7 @@ def config_or_default(config: Config | None) -> Config:
 
 def encode(config: Config) -> str:
     """A Config as a string, which a torch operator can take."""
-    return f"{config.scales},{config.rounding},{config.wgrad},{config.backend}"
+    return f"{config.scales},{config.rounding},{config.wgrad},{config.backend},{config.saved}"
 
 
 class Settings(NamedTuple):
@@ -61,11 +64,12 @@ class Settings(NamedTuple):
     rounding: str
     high_wgrad: bool
     backend: str
+    saves_codes: bool
 
 
 @functools.cache
 def resolve(encoded: str, device: torch.device) -> Settings:
-    scales, rounding, wgrad, backend = encoded.split(",")
+    scales, rounding, wgrad, backend, saved = encoded.split(",")
     shared = scales == "shared" or (scales == "auto" and arch_of(device) in SHARING_ARCHS)
     row, tile = (Region.ROW, Region.TILE) if shared else (Region.BLOCK, Region.BLOCK)
-    return Settings(row, tile, rounding, wgrad == "high", backend)
+    return Settings(row, tile, rounding, wgrad == "high", backend, saved == "mxfp8")

@@ -91,19 +91,44 @@ def dirty(device, *like):
     del held
 
 
-def layer_problem(tokens, hidden, intermediate, experts, k, device, config=None, dtype=torch.bfloat16):
+def layer_problem(tokens, hidden, intermediate, experts, k, device, config=None, dtype=torch.bfloat16, **options):
     """An `Experts`, and random x, index, weights and dy for it."""
-    layer = moe_mx.Experts(experts, hidden, intermediate, config=config, device=device, dtype=dtype)
+    layer = moe_mx.Experts(experts, hidden, intermediate, config=config, device=device, dtype=dtype, **options)
     weights, index = torch.randn(tokens, experts, device=device).softmax(1).topk(k)
     x, dy = torch.randn(2, tokens, hidden, device=device, dtype=dtype)
+    for bias in list(layer.parameters())[2:]:
+        torch.nn.init.normal_(bias, std=0.5)
     return layer, x, index, weights, dy
 
 
 def run_layer(layer, x, index, weights, dy):
-    """Returns y and the gradients of x, weights, gate_up_proj and down_proj."""
+    """Returns y and the gradients of x, weights, gate_up_proj and down_proj, and of their biases if it has them."""
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
     y = layer(x, index, weights)
-    return y.detach(), *torch.autograd.grad(y, (x, weights, layer.gate_up_proj, layer.down_proj), dy)
+    return y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), dy)
+
+
+def assert_layer_matches_oracle(results, layer, x, index, weights, dy, activation="swiglu", fused=True):
+    """Judges the parameters' gradients for each expert.
+
+    One last bit of an inner product can move a code a whole step, which in a small layer outweighs any tolerance.
+    So those products are checked on their own, and the oracle goes on from the back end's.
+    """
+    config, (up, down, *biases) = layer.config, layer.parameters()
+
+    def settle(product, rows, w, bias):
+        offs, bias = offsets([len(rows)], x.device), None if bias is None else bias[None]
+        theirs = moe_mx.grouped_mm(rows, w[None], offs=offs, bias=bias, config=config)
+        assert_close(theirs, product, what="an inner product")
+        return theirs
+
+    how = {"activation": oracle.ACTIVATIONS.get(activation, activation), "biases": biases, "fused": fused}
+    inputs = x, index, weights, up, down, dy
+    expected = oracle.experts(*inputs, config.scales, config.rounding, settle, saved=config.saved, **how)
+    names = "y", "dx", "dweights", "dup", "ddown", "dup_bias", "ddown_bias"
+    for position, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        for ours, right in zip(actual, wanted, strict=True) if position > 2 else [(actual, wanted)]:
+            assert_close(ours, right, what=names[position])
 
 
 def _spaced(x, step, offset):

@@ -47,36 +47,106 @@ def grouped_mm(x, w, dy, offs, scales, rounding="rceil", wgrad="mxfp8"):
     return y, dx, dw
 
 
-@torch.no_grad()
-def experts(x, index, weights, gate_up, down, dy, scales, rounding="rceil", settle=None):
-    """The fused layer, with its intermediates rounded to dy's dtype. Returns y, dx, dweights, dgate_up and ddown.
+def _gated(function):
+    return lambda h: function(h[:, : h.shape[1] // 2]) * h[:, h.shape[1] // 2 :]
 
-    `settle(product, rows, w)` may replace the last bits of each product `rows @ w` that is quantized again.
+
+def _gelu(x):
+    return x * (1 + torch.erf(x / 2**0.5)) / 2
+
+
+def _gelu_tanh(x):
+    return x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
+
+
+def _clamp(x, low, high):
+    """A value on a limit passes its gradient on. torch's versions differ there."""
+    return torch.where(x > high, high, torch.where(x < low, low, x))
+
+
+def _gpt_oss(h):
+    gate, up = _clamp(h[:, ::2], -torch.inf, 7), _clamp(h[:, 1::2], -7, 7)
+    return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+def _deepseek_v4(h):
+    gate, up = h.chunk(2, 1)
+    return F.silu(_clamp(gate, -torch.inf, 10)) * _clamp(up, -10, 10)
+
+
+ACTIVATIONS = {
+    "swiglu": _gated(F.silu),
+    "geglu": _gated(_gelu),
+    "geglu_tanh": _gated(_gelu_tanh),
+    "reglu": _gated(torch.relu),
+    "gpt_oss": _gpt_oss,
+    "deepseek_v4": _deepseek_v4,
+    "relu2": lambda h: torch.relu(h) ** 2,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": F.silu,
+}
+
+
+@torch.no_grad()
+def experts(
+    x,
+    index,
+    weights,
+    gate_up,
+    down,
+    dy,
+    scales,
+    rounding="rceil",
+    settle=None,
+    *,
+    activation=ACTIVATIONS["swiglu"],
+    biases=None,
+    fused=True,
+    saved="high",
+):
+    """The layer, with its intermediates rounded to dy's dtype.
+
+    Returns y, dx, dweights, dgate_up and ddown, and with `biases`, a pair, their gradients.
+    `settle(product, rows, w, bias)` may replace the last bits of each `rows @ w + bias` that is quantized again.
+    The fused route weights the activation, and the generic one the result.
     """
     row, tile = _quantizers(scales, rounding)
-    y, dx, dweights, dgate_up, ddown = (
-        torch.zeros(t.shape, dtype=torch.float64, device=t.device) for t in (x, x, weights, gate_up, down)
+    y, dx, dweights, dgate_up, ddown, *dbiases = (
+        torch.zeros(t.shape, dtype=torch.float64, device=t.device)
+        for t in (x, x, weights, gate_up, down, *(biases or ()))
     )
 
     def stored(t):
         return t.to(dy.dtype).double()
 
-    def inner(rows, w):
-        product = row(rows) @ tile(w.T).T
-        return stored(settle(product, rows, w) if settle else product)
+    def inner(rows, w, bias=None):
+        product = row(rows) @ tile(w.T).T + (0 if bias is None else bias.double())
+        return stored(settle(product, rows, w, bias) if settle else product)
 
     for e in range(len(gate_up)):
         token, choice = torch.where(index == e)
-        h = inner(x[token], gate_up[e].T).requires_grad_()
-        weight = weights[token, choice, None].double().requires_grad_()
+        up_bias, down_bias = (biases[0][e], biases[1][e].double()) if biases else (None, 0)
+        weight, dy_rows = weights[token, choice, None].double(), dy[token]
+        h = inner(x[token], gate_up[e].T, up_bias)
+        if fused:
+            out = stored(stored(row(stored(activation(h) * weight)) @ tile(down[e]).T) + weight * down_bias)
+            h = stored(fake_quantize(h, 1, 32, "rceil")) if saved == "mxfp8" else h
+            da, dout = inner(dy_rows, down[e]), weight * dy_rows
+            dweight = (da * activation(h)).sum(1) + (dy_rows.double() * down_bias).sum(1)
+            a, da = stored(activation(h) * weight), da * weight
+        else:
+            a, dout = stored(activation(h)), (weight * dy_rows).to(dy.dtype)
+            out = stored(row(a) @ tile(down[e]).T + down_bias)
+            dweight, out = (out * dy_rows).sum(1), stored(out * weight)
+            dy_rows, da = dout, inner(dout, down[e])
         with torch.enable_grad():
-            gate, up = h.chunk(2, 1)
-            a = F.silu(gate) * up * weight
-        dh, dweight = torch.autograd.grad(a, (h, weight), inner(dy[token], down[e]))
-        a, dh = stored(a), stored(dh)
-        y.index_add_(0, token, stored(row(a) @ tile(down[e]).T))
+            dh = stored(torch.autograd.grad(activation(h.requires_grad_()), h, da)[0])
+        y.index_add_(0, token, out)
         dx.index_add_(0, token, stored(row(dh) @ tile(gate_up[e].T).T))
-        dweights[token, choice] = dweight[:, 0]
+        dweights[token, choice] = dweight
         dgate_up[e] = row(dh.T) @ tile(x[token].T).T
-        ddown[e] = row(dy[token].T) @ tile(a.T).T
-    return y, dx, dweights, dgate_up, ddown
+        ddown[e] = row(dy_rows.T) @ tile(a.T).T
+        if biases:
+            dbiases[0][e], dbiases[1][e] = dh.sum(0), dout.double().sum(0)
+    return y, dx, dweights, dgate_up, ddown, *dbiases

@@ -2,18 +2,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe_mx import Config
+import moe_mx
+from moe_mx import Activation, Config
+from moe_mx.cli.bench.measure import saved_bytes
+from moe_mx.functional.mlp import sorted_expert_mlp
 from moe_mx.nn.baseline import Bf16Experts
-from moe_mx.nn.experts import ExpertWeights, run_experts
 from tests import oracle
 from tests.helpers import (
     LAYER_TOLERANCE,
     assert_close,
+    assert_layer_matches_oracle,
     assert_same,
     backends,
     devices,
     error,
     layer_problem,
+    offsets,
     run_layer,
     scale_modes,
 )
@@ -49,30 +53,109 @@ def test_both_routes_are_close_to_bf16(device, wgrad):
         assert 0.01 < error(ours, theirs) < 0.09
 
 
+def ragged_problem(width, device, config, dtype=torch.bfloat16, **options):
+    """One expert has no rows and one has two chunks. h is large enough to pass every clamp."""
+    layer, x, index, weights, dy = layer_problem(150, 160, width, 4, 2, device, config, dtype, **options)
+    index[index == 2], index[:135, 0] = 4, 1
+    return layer, 10 * x, index, weights, dy
+
+
+def ops_run():
+    return {choice.request.op for choice in moe_mx.kernels_used(reset=True)}
+
+
+@backends
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("bias", "width", "scales"), [(False, 160, "shared"), (True, 2880, "shared"), (True, 160, "strict")]
+)
+def test_each_activation_runs_fused_and_matches_the_oracle(device, backend, activation, bias, width, scales):
+    inputs = ragged_problem(width, device, Config(scales, backend=backend), activation=activation, bias=bias)
+    ops_run()
+    results = run_layer(*inputs)
+    assert {"activate", "activate_backward"} <= ops_run()
+    assert_layer_matches_oracle(results, *inputs, activation)
+
+
+def mish_glu(h):
+    return F.mish(h[:, ::2]) * h[:, 1::2]
+
+
+@backends
+@pytest.mark.parametrize(
+    ("function", "bias", "width"), [(mish_glu, True, 2880), (torch.tanh, False, 160), (F.softsign, True, 45)]
+)
+def test_any_callable_takes_the_generic_route_and_matches_the_oracle(device, backend, function, bias, width):
+    def activation(h):  # rounded once, like the oracle's
+        return function(h.double()).to(h.dtype)
+
+    inputs = ragged_problem(width, device, Config("shared", backend=backend), activation=activation, bias=bias)
+    ops_run()
+    results = run_layer(*inputs)
+    assert "activate" not in ops_run()
+    assert_layer_matches_oracle(results, *inputs, function, fused=False)
+
+
+@backends
+@pytest.mark.parametrize("activation", ["gpt_oss", "relu2", mish_glu])
+@pytest.mark.parametrize("weighted", [True, False])
+def test_sorted_rows_give_the_bits_of_routed_ones(device, backend, activation, weighted):
+    config = Config("shared", backend=backend)
+    layer, x, _, weights, dy = layer_problem(200, 160, 72, 3, 1, device, config, activation=activation, bias=True)
+    index = torch.tensor([0] * 140 + [2] * 50 + [3] * 10, device=device)[:, None]
+    x[190:], dy[190:] = torch.nan, torch.nan
+    y, dx, dweights, *rest = run_layer(layer, x, index, weights if weighted else torch.ones_like(weights), dy)
+    row_weights = weights[:, 0].requires_grad_() if weighted else None
+    ops_run()
+    ours = sorted_expert_mlp(x.requires_grad_(), offsets([140, 0, 50], device), row_weights, layer.mlp())
+    gradients = torch.autograd.grad(ours, (x, *layer.parameters(), *[row_weights] * weighted), dy)
+    assert not {"route", "combine"} & ops_run()
+    assert_same((ours, *gradients), (y, dx, *rest, *[dweights[:, 0]] * weighted))
+
+
+@backends
+@pytest.mark.parametrize(("activation", "width"), [("swiglu", 256), ("gpt_oss", 45)])
+def test_the_pre_activation_can_be_saved_in_mxfp8(device, backend, activation, width):
+    layer, *inputs = ragged_problem(width, device, Config("shared", backend=backend), activation=activation, bias=True)
+    default, default_bytes = run_layer(layer, *inputs), saved_bytes(lambda: layer(*inputs[:3]), [*layer.parameters()])
+    layer.config = Config("shared", backend=backend, saved="mxfp8")
+    results, fewer_bytes = run_layer(layer, *inputs), saved_bytes(lambda: layer(*inputs[:3]), [*layer.parameters()])
+    assert_same(results[:1], default[:1])
+    assert_layer_matches_oracle(results, layer, *inputs, activation)
+    assert default_bytes - fewer_bytes == 300 * (2 * width - -(-2 * width // 32))
+
+
 @devices
-def test_ungated_experts_with_biases(device):
-    _, x, index, weights, dy = layer_problem(200, 64, 48, 3, 2, device, dtype=torch.float32)
-    index[::3, 1] = 3
-    shapes = (3, 48, 64), (3, 48), (3, 64, 48), (3, 64)
-    up, up_bias, down, down_bias = (torch.randn(shape, device=device) / 8 for shape in shapes)
-    leaves = [t.requires_grad_() for t in (x, weights, up, up_bias, down, down_bias)]
-    y = run_experts(x, index, weights, ExpertWeights(up, up_bias), ExpertWeights(down, down_bias), Config(), F.gelu)
-    expected = sum(
-        F.linear(F.gelu(F.linear(x, up[e], up_bias[e])), down[e], down_bias[e])
-        * (weights * (index == e)).sum(1)[:, None]
-        for e in range(3)
+def test_biases_and_clamps_save_no_more_than_swiglu(device):
+    layer, *inputs, _ = layer_problem(100, 64, 40, 4, 2, device, activation="gpt_oss", bias=True)
+    plain = moe_mx.Experts(4, 64, 40, device=device, dtype=torch.bfloat16)
+    assert saved_bytes(lambda: layer(*inputs), [*layer.parameters()]) == saved_bytes(
+        lambda: plain(*inputs), [*plain.parameters()]
     )
-    assert_close(y, expected, 0.07)
-    for ours, theirs in zip(torch.autograd.grad(y, leaves, dy), torch.autograd.grad(expected, leaves, dy), strict=True):
-        assert_close(ours, theirs, 0.07)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: moe_mx.Experts(2, 8, 8, activation="swish"), "activation is 'swish', but must be one of 'swiglu'"),
+        (lambda: moe_mx.Experts(2, 8, 8, activation=torch.nn.GELU), "must be a name, a moe_mx.Activation or a func"),
+        (lambda: moe_mx.Experts(2, 8, 8, activation=lambda h: h[:, :3]), r"maps \[2, 16\] to \[2, 3\]"),
+        (lambda: Activation("gelu", alpha=2.0), "alpha is 2.0, but must be 1 unless"),
+        (lambda: Activation(limit=0), "limit is 0, but must be a number above 0"),
+        (lambda: Activation(gated=False, offset=1.0), "need a gate"),
+    ],
+)
+def test_a_bad_activation_is_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
 
 
 @devices
-@pytest.mark.parametrize("wanted", range(4))
+@pytest.mark.parametrize("wanted", range(6))
 def test_each_gradient_alone_equals_its_value_among_all(device, wanted):
-    layer, x, index, weights, dy = layer_problem(150, 64, 72, 3, 2, device)
+    layer, x, index, weights, dy = layer_problem(150, 64, 72, 3, 2, device, bias=True)
     expected = run_layer(layer, x, index, weights, dy)[1 + wanted]
-    leaf = (x, weights, layer.gate_up_proj, layer.down_proj)[wanted]
+    leaf = (x, weights, *layer.parameters())[wanted]
     layer.requires_grad_(False)
     leaf.requires_grad_()
     assert_same(torch.autograd.grad(layer(x, index, weights), leaf, dy), [expected])

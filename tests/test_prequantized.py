@@ -30,6 +30,21 @@ def test_given_values_are_multiplied_as_they_are(device, backend, formats, k):
     assert moe_mx.grouped_mm(qx, qw, offs=offs, config=config).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("quantized", ["x", "w"])
+def test_auto_keeps_given_scales_strict_where_it_would_share_others(quantized, monkeypatch):
+    monkeypatch.setattr(moe_mx.config, "SHARING_ARCHS", ("cpu",))
+    x, w, _, offs = problem(SIZES, 128, 16, "cpu")
+    x[:, :32], w[:, 32:64] = 0, 0
+    (w[:, 0] if quantized == "w" else x[:, 32]).fill_(2.0**22)  # meets zeros, and would flush the rest of its region
+    a, b = (moe_mx.quantize(x), w) if quantized == "x" else (x, moe_mx.quantize(w, -2))
+    moe_mx.config.resolve.cache_clear()
+    try:
+        assert error(moe_mx.grouped_mm(a, b, offs=offs), exact(x, w, offs)) < 0.06
+        assert error(moe_mx.grouped_mm(x, w, offs=offs), exact(x, w, offs)) > 0.5
+    finally:
+        moe_mx.config.resolve.cache_clear()
+
+
 @backends
 @pytest.mark.parametrize(
     ("scales", "region", "format"),

@@ -11,7 +11,9 @@ from moe_mx.kernels.registry import register
 
 TILE_THREADS = 256  # of a block that holds a 128 x 128 tile
 
-cuda_kernel = functools.partial(register, backend="cuda", priority=20, archs=("sm_90",), missing=compiler.missing)
+cuda_kernel = functools.partial(
+    register, backend="cuda", priority=20, archs=("sm_90",), missing=compiler.missing, replayable=True
+)
 
 
 def in_vectors(x: Tensor) -> bool:

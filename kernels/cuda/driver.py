@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import re
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moe_mx.kernels import registry
 from moe_mx.kernels.cuda import compiler
 from moe_mx.kernels.registry import KernelUnavailable
 
@@ -55,21 +57,21 @@ def instance_name(entry: Entry, template: tuple[object, ...]) -> str:
 
 
 def parameter_types(entry: Entry) -> tuple[Any, ...]:
-    """Read from the source, where each parameter is a pointer, an i64, an int or a TensorMap."""
+    """Read from the source, where each parameter is a pointer, an i64, an int, a float or a TensorMap."""
     (parameters,) = re.findall(rf"\nvoid {entry.function}\((.*?)\)", compiler.sources()[entry.file].decode(), re.DOTALL)
-    by_name = {"TensorMap": None, "i64": ctypes.c_longlong, "int": ctypes.c_int}
+    by_name = {"TensorMap": None, "i64": ctypes.c_longlong, "int": ctypes.c_int, "float": ctypes.c_float}
     return tuple(ctypes.c_void_p if "*" in each else by_name[each.split()[-2]] for each in parameters.split(","))
 
 
 @functools.cache
-def _cuda() -> Any:
+def api() -> Any:
     from cuda.bindings import driver
 
     return driver
 
 
-def _checked(result: tuple[Any, ...], action: str) -> Any:
-    if result[0] == _cuda().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    if result[0] == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA ran out of memory while moe_mx tried to {action}")
     if result[0]:
         raise RuntimeError(f"moe_mx could not {action}: {result[0].name}")
@@ -78,28 +80,28 @@ def _checked(result: tuple[Any, ...], action: str) -> Any:
 
 @functools.cache
 def _context(index: int) -> Any:
-    device = _checked(_cuda().cuDeviceGet(index), "find the GPU")
-    return _checked(_cuda().cuDevicePrimaryCtxRetain(device), "open the GPU")
+    device = checked(api().cuDeviceGet(index), "find the GPU")
+    return checked(api().cuDevicePrimaryCtxRetain(device), "open the GPU")
 
 
 @functools.cache
-def _load(entry: Entry, template: tuple[object, ...], index: int) -> tuple[Any, tuple[Any, ...]]:
-    cuda, name = _cuda(), instance_name(entry, template)
+def load(entry: Entry, template: tuple[object, ...], index: int) -> tuple[Any, tuple[Any, ...]]:
+    cuda, name = api(), instance_name(entry, template)
     symbol, cubin = compiler.build(entry.file, name)
     loaded = cuda.cuModuleLoadData(cubin)
     if loaded[0] in (cuda.CUresult.CUDA_ERROR_INVALID_IMAGE, cuda.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU):
         raise KernelUnavailable(f"the driver refuses what NVRTC built ({loaded[0].name}); it may be older than NVRTC")
-    function = _checked(cuda.cuModuleGetFunction(_checked(loaded, f"load {name}"), symbol), f"load {name}")
+    function = checked(cuda.cuModuleGetFunction(checked(loaded, f"load {name}"), symbol), f"load {name}")
     if entry.shared_bytes:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(cuda.cuFuncSetAttribute(function, limit, entry.shared_bytes), f"give {name} its shared memory")
+        checked(cuda.cuFuncSetAttribute(function, limit, entry.shared_bytes), f"give {name} its shared memory")
     return function, parameter_types(entry)
 
 
 @functools.lru_cache(maxsize=4096)
-def _encode(tensor: TensorMap) -> Any:
+def encode(tensor: TensorMap) -> Any:
     """Boxes whose rows are 128 bytes are swizzled. The map of an empty tensor is blank, as no kernel uses it."""
-    cuda = _cuda()
+    cuda = api()
     if 0 in tensor.sizes:
         return cuda.CUtensorMap()
     swizzle = "128B" if tensor.box[0] * tensor.dtype.itemsize == 128 else "NONE"
@@ -116,37 +118,54 @@ def _encode(tensor: TensorMap) -> Any:
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return _checked(result, f"describe {tensor}")
+    return checked(result, f"describe {tensor}")
+
+
+class Selected:
+    """Makes a GPU's context current. A thread may have no context yet, or another GPU's."""
+
+    def __init__(self, index: int) -> None:
+        self.context = _context(index)
+
+    def __enter__(self) -> None:
+        if (result := api().cuCtxPushCurrent(self.context))[0]:
+            checked(result, "select the GPU")
+
+    def __exit__(self, *_: object) -> None:
+        api().cuCtxPopCurrent()
+
+
+class Call(NamedTuple):
+    """A launch as a plan records it. Its tensors have become their addresses."""
+
+    entry: Entry
+    template: tuple[object, ...]
+    device: int
+    grid: tuple[int, int]
+    arguments: Sequence[TensorMap | float]
+
+
+def _link(launches: Sequence[registry.Launch]) -> Callable[[Any], None]:
+    from moe_mx.kernels.cuda.replay import Program  # which imports this module
+
+    return Program(launches)
 
 
 def _launch(entry: Entry, template: tuple[object, ...], index: int, grid: tuple[int, int], arguments: Any) -> None:
-    cuda = _cuda()
-    # A thread may have no context yet, or another GPU's.
-    result = cuda.cuCtxPushCurrent(_context(index))
-    if result[0]:
-        _checked(result, "select the GPU")
-    try:
-        function, types = _load(entry, template, index)
+    with Selected(index):
+        function, types = load(entry, template, index)
         stream = torch._C._cuda_getCurrentRawStream(index)
-        values = tuple(
-            [
-                each
-                if type(each) is int
-                else 0
-                if each is None
-                else _encode(each)
-                if type(each) is TensorMap
-                else each.data_ptr()
-                for each in arguments
-            ]
-        )
-        result = cuda.cuLaunchKernel(
+        given = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
+        values = tuple([encode(each) if type(each) is TensorMap else each for each in given])
+        result = api().cuLaunchKernel(
             function, *grid, 1, entry.threads, 1, 1, entry.shared_bytes, stream, (values, types), 0
         )
         if result[0]:
-            _checked(result, f"launch {instance_name(entry, template)}")
-    finally:
-        cuda.cuCtxPopCurrent()
+            checked(result, f"launch {instance_name(entry, template)}")
+    if trace := registry.current_trace():
+        pointers = (each for each, kind in zip(given, types, strict=True) if kind in (None, ctypes.c_void_p))
+        addresses = [getattr(each, "address", each) for each in pointers]
+        trace.launched(registry.Launch(Call(entry, template, index, grid, given), addresses, _link))
 
 
 def launch(
@@ -154,7 +173,7 @@ def launch(
     template: tuple[object, ...],
     on: Tensor,
     grid: int | tuple[int, int],
-    *arguments: Tensor | TensorMap | int | None,
+    *arguments: Tensor | TensorMap | float | None,
 ) -> None:
     """Runs `entry<template>` on the device of `on`. An empty grid runs nothing, and None is a null pointer."""
     grid = (grid, 1) if isinstance(grid, int) else grid

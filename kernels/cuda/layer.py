@@ -1,18 +1,17 @@
-"""The steps of the expert layer around its GEMMs."""
+"""Sorting slots by expert, and summing rows back into tokens and slots."""
 
 import torch
 from torch import Tensor
 
-from moe_mx.kernels import ops
-from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors, parts
+from moe_mx.kernels.cuda.common import cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.driver import Entry, launch
-from moe_mx.kernels.operands import TILE, Groups, Operand, Region, Routing, SwigluGradients, aligned, ceil_div, round_up
+from moe_mx.kernels.operands import Groups, Routing, RowWeights, ceil_div, round_up
 
 COUNT_SLOTS = Entry("routing.cu", "count_slots", 256)
+SUM_ROWS = Entry("routing.cu", "sum_rows", 256)
 PLACE_SLOTS = Entry("routing.cu", "place_slots", 256)
 COMBINE = Entry("routing.cu", "combine", 256)
-SWIGLU = Entry("swiglu.cu", "swiglu", TILE_THREADS)
-SWIGLU_BACKWARD = Entry("swiglu.cu", "swiglu_backward", TILE_THREADS)
+SUM_BY_SLOT = Entry("routing.cu", "sum_by_slot", 256)
 
 
 @cuda_kernel("route")
@@ -21,13 +20,17 @@ def route(expert_ids: Tensor, num_experts: int) -> Routing:
     # With no fewer slots in a segment than experts, the table is no larger than the slots.
     segment_size = max(128, round_up(num_experts, 32))
     segments = ceil_div(count, segment_size)
-    table = expert_ids.new_zeros((num_experts + 1) * segments + 1, dtype=torch.int32)
-    offs = table.new_empty(num_experts) if count else table.new_zeros(num_experts)
-    routing = Routing(offs, table.new_empty(count), table.new_empty(count), table.new_empty(expert_ids.shape))
-    template, blocks = (expert_ids.dtype,), ceil_div(segments, COUNT_SLOTS.threads // 32)
-    launch(COUNT_SLOTS, template, table, blocks, expert_ids, table, count, num_experts, segment_size)
-    table = table.cumsum(0, dtype=torch.int32)
-    launch(PLACE_SLOTS, template, table, blocks, expert_ids, table, count, num_experts, segment_size, top_k, *routing)
+    table = expert_ids.new_empty((num_experts + 1, segments), dtype=torch.int32)
+    first_rows = table.new_empty(num_experts + 1)
+    routing = Routing(
+        table.new_empty(num_experts), table.new_empty(count), table.new_empty(count), table.new_empty(expert_ids.shape)
+    )
+    template, blocks = (expert_ids.dtype,), max(1, ceil_div(segments, COUNT_SLOTS.threads // 32))
+    sizes = count, num_experts, segment_size
+    launch(COUNT_SLOTS, template, table, blocks, expert_ids, table, *sizes)
+    launch(SUM_ROWS, (), table, num_experts + 1, table, first_rows, segments)
+    launch(SUM_ROWS, (), table, 1, first_rows, None, num_experts + 1)
+    launch(PLACE_SLOTS, template, table, blocks, expert_ids, table, first_rows, *sizes, top_k, *routing)
     return routing
 
 
@@ -42,42 +45,11 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-@cuda_kernel("swiglu", needs=(ops.WIDTH_OF_8,))
-def swiglu(
-    h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
-) -> Operand:
-    width = h.shape[1] // 2
-    out = Operand.empty_rowwise(groups, width, region)
-    blocks = groups.num_chunks * ceil_div(width, TILE)
-    inputs = (aligned(h), weights, slots, groups.chunks)
-    launch(SWIGLU, (h.dtype, region), h, blocks, *inputs, *parts(out), width, int(rounding == "rceil"))
-    return out
-
-
-@cuda_kernel("swiglu_backward", needs=(ops.WIDTH_OF_8,))
-def swiglu_backward(
-    grad: Tensor,
-    h: Tensor,
-    weights: Tensor,
-    slots: Tensor,
-    groups: Groups,
-    regions: tuple[Region | None, Region | None, Region | None],
-    rounding: str,
-    backend: str,
-) -> SwigluGradients:
-    rows, width = grad.shape
-    rowwise = Operand.empty_rowwise(groups, 2 * width, regions[0]) if regions[0] else None
-    colwise = Operand.empty_colwise(groups, 2 * width, regions[1]) if regions[1] else None
-    activation = Operand.empty_colwise(groups, width, regions[2]) if regions[2] else None
-    partial_dweights = weights.new_zeros((ceil_div(width, TILE), rows))
-    paired = width % TILE == 0
+def sum_by_slot(partial: Tensor, base: Tensor | None, weights: RowWeights, groups: Groups) -> Tensor:
+    """The routing weights' gradient, from `partial` [parts, rows] and, if given, an earlier gradient."""
+    parts, rows = partial.shape
+    out, blocks = partial.new_empty(rows), ceil_div(rows, SUM_BY_SLOT.threads)
     launch(
-        SWIGLU_BACKWARD,
-        (h.dtype, paired, *regions),
-        h,
-        groups.num_chunks * ceil_div(width if paired else 2 * width, TILE),
-        *(aligned(grad), aligned(h), weights, slots, groups.chunks),
-        *(*parts(rowwise), *parts(colwise), *parts(activation), partial_dweights),
-        *(rows, width, int(rounding == "rceil")),
+        SUM_BY_SLOT, (), out, blocks, partial, base, weights.slots, groups.starts, out, groups.num_groups, parts, rows
     )
-    return SwigluGradients(rowwise, colwise, activation, partial_dweights.sum(0))
+    return out

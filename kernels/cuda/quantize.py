@@ -1,4 +1,4 @@
-"""The quantizers."""
+"""The quantizers, and their inverse."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, Tokens
 
 TOKENS = Entry("quantize.cu", "quantize_tokens", TILE_THREADS)
 MATRICES = Entry("quantize.cu", "quantize_matrices", TILE_THREADS)
+DEQUANTIZE = Entry("quantize.cu", "dequantize_rows", TILE_THREADS)
 
 GATHER_BYTES = 6 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
 
@@ -33,6 +34,31 @@ def quantize(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
     return codes[..., :depth].contiguous(), scales[..., : ceil_div(depth, BLOCK)].contiguous()
 
 
+@cuda_kernel("dequantize", formats=("e4m3",))
+def dequantize(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype) -> Tensor:
+    batch, rows, _ = codes.shape
+    out = codes.new_empty((batch, rows, depth), dtype=dtype)
+    template, blocks = (
+        (dtype, in_vectors(codes) and not depth % 8),
+        ceil_div(batch * rows * ceil_div(depth, 8), TILE_THREADS),
+    )
+    launch(
+        DEQUANTIZE,
+        template,
+        out,
+        blocks,
+        codes,
+        *codes.stride(),
+        scales,
+        *scales.stride(),
+        out,
+        batch * rows,
+        rows,
+        depth,
+    )
+    return out
+
+
 @cuda_kernel("quantize_weights", formats=("e4m3",))
 def quantize_weights(w: Tensor, region: Region, rounding: str) -> Operand:
     experts, rows, depth = w.shape
@@ -41,12 +67,14 @@ def quantize_weights(w: Tensor, region: Region, rounding: str) -> Operand:
     return out
 
 
-def _band(x: Tokens, rows: int, tiles: int) -> int:
-    """How many column tiles to take at once: all of them, unless tokens are read more than once."""
-    if rows <= x.values.shape[0]:
-        return tiles
-    most = max(2, GATHER_BYTES // (x.values.shape[0] * TILE * x.values.element_size()))
-    return ceil_div(tiles, ceil_div(tiles, most))
+def bands(x: Tokens, groups: Groups) -> tuple[tuple[int, int], int]:
+    """The grid, and how many column tiles it takes at once: all of them, unless tokens are read more than once."""
+    tokens, width = x.values.shape
+    band = tiles = ceil_div(width, TILE)
+    if groups.rows > tokens:
+        most = max(2, GATHER_BYTES // (tokens * TILE * x.values.element_size()))
+        band = ceil_div(tiles, ceil_div(tiles, most))
+    return (groups.num_chunks * band, ceil_div(tiles, band)), band
 
 
 @cuda_kernel("quantize_tokens", formats=("e4m3",))
@@ -57,13 +85,12 @@ def quantize_tokens(
     by_row = Operand.empty_rowwise(groups, width, rowwise) if rowwise else None
     by_column = Operand.empty_colwise(groups, width, colwise) if colwise else None
     if width and (rowwise or colwise):
-        tiles = ceil_div(width, TILE)
-        band = _band(x, groups.rows, tiles)
+        grid, band = bands(x, groups)
         launch(
             TOKENS,
             (values.dtype, in_vectors(values), rowwise, colwise),
             values,
-            (groups.num_chunks * band, ceil_div(tiles, band)),
+            grid,
             *(values, *values.stride(), x.scales, x.gather, groups.chunks),
             *(*parts(by_row), *parts(by_column), width, band, int(rounding == "rceil")),
         )

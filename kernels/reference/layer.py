@@ -1,12 +1,12 @@
-"""The steps of the expert layer around its GEMMs. They quantize through the registry, so they serve any back end."""
+"""Sorting slots by expert, summing them back, and the weighted bias. As glue, they serve any back end."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import BAD_SLOT, UNUSED_SLOT, Groups, Operand, Region, Routing, SwigluGradients, Tokens
+from moe_mx.kernels.operands import BAD_SLOT, UNUSED_SLOT, Groups, Routing, RowWeights, Tokens
 from moe_mx.kernels.reference.groups import in_use
+from moe_mx.kernels.reference.quantize import rows_of
 from moe_mx.kernels.registry import GLUE, register
 
 TAGS = ("deterministic", GLUE)
@@ -31,40 +31,28 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return total.masked_fill_((rows == BAD_SLOT).any(1, keepdim=True), torch.nan).to(dtype)
 
 
-def activation(h: Tensor, row_weights: Tensor) -> Tensor:
-    gate, up = h.float().chunk(2, 1)
-    return (F.silu(gate) * up * row_weights[:, None]).to(h.dtype)
+def by_slot(terms: Tensor, weights: RowWeights, groups: Groups) -> Tensor:
+    """Each row's sum of `terms` [rows, width] in the place of its weight, and 0 for a row of no group."""
+    sums = torch.where(in_use(groups)[:, 0], terms.sum(1), 0)
+    return sums if weights.slots is None else torch.empty_like(sums).scatter_(0, weights.slots.long(), sums)
 
 
-def h_gradient(grad: Tensor, h: Tensor, row_weights: Tensor) -> Tensor:
-    gate, up = h.float().chunk(2, 1)
-    weighted, sigmoid, silu = grad * row_weights[:, None], gate.sigmoid(), F.silu(gate)
-    return torch.cat([weighted * up * (sigmoid + silu * (1 - sigmoid)), weighted * silu], 1).to(h.dtype)
+def _of_each_row(bias: Tensor, groups: Groups) -> Tensor:
+    rows = torch.arange(groups.rows, device=bias.device, dtype=torch.int32)
+    return bias[torch.searchsorted(groups.starts[1:-1], rows, right=True)]
 
 
-@register("swiglu", "torch", 0, tags=TAGS)
-def swiglu(
-    h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
-) -> Operand | None:
-    return ops.quantize_tokens(Tokens(activation(h, weights[slots])), groups, region, None, rounding, backend)[0]
+@register("add_bias", "torch", 0, tags=TAGS)
+def add_bias(out: Tensor, bias: Tensor, weights: RowWeights, groups: Groups) -> None:
+    out += _of_each_row(bias, groups).mul_(weights.by_row(out)).masked_fill_(~in_use(groups), 0)
 
 
-@register("swiglu_backward", "torch", 0, tags=TAGS)
-def swiglu_backward(
-    grad: Tensor,
-    h: Tensor,
-    weights: Tensor,
-    slots: Tensor,
-    groups: Groups,
-    regions: tuple[Region | None, Region | None, Region | None],
-    rounding: str,
-    backend: str,
-) -> SwigluGradients:
-    gate, up = h.float().chunk(2, 1)
-    by_row = torch.where(in_use(groups), F.silu(gate) * up * grad, 0).sum(1)
-    row_weights, again = weights[slots], None
-    dh = Tokens(h_gradient(grad, h, row_weights))
-    rowwise, colwise = ops.quantize_tokens(dh, groups, regions[0], regions[1], rounding, backend)
-    if regions[2]:
-        _, again = ops.quantize_tokens(Tokens(activation(h, row_weights)), groups, None, regions[2], rounding, backend)
-    return SwigluGradients(rowwise, colwise, again, torch.empty_like(by_row).scatter_(0, slots.long(), by_row))
+@register("bias_gradients", "torch", 0, tags=TAGS)
+def bias_gradients(
+    dy: Tokens, bias: Tensor, weights: RowWeights, groups: Groups, dweights: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    rows = rows_of(dy)
+    dbias = ops.group_sums(rows * weights.by_row(rows), groups, backend)
+    return dbias, None if dweights is None else dweights + by_slot(
+        _of_each_row(bias, groups).mul_(rows), weights, groups
+    )

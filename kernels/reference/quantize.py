@@ -100,12 +100,17 @@ def quantize_weights(w: Tensor, region: Region, rounding: str) -> Operand:
     return Operand(codes[:, : w.shape[1]].contiguous(), to_tiles(scales), region)
 
 
+def rows_of(x: Tokens) -> Tensor:
+    """The values that a quantizer reads, [rows, width]."""
+    values = x.values if x.scales is None else dequantize(x.values, x.scales)
+    return values if x.gather is None else values[x.gather]
+
+
 @register("quantize_tokens", "torch", 0)
 def quantize_tokens(
     x: Tokens, groups: Groups, rowwise: Region | None, colwise: Region | None, rounding: str
 ) -> tuple[Operand | None, Operand | None]:
-    values = x.values if x.scales is None else dequantize(x.values, x.scales)
-    chunks = to_chunks(values if x.gather is None else values[x.gather], groups)
+    chunks = to_chunks(rows_of(x), groups)
     by_row = None
     if rowwise:
         codes, scales, _ = quantize_weights(chunks, rowwise, rounding)

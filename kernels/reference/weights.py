@@ -5,19 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, aligned
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights
 from moe_mx.kernels.reference.gemm import multiply_chunks
 from moe_mx.kernels.registry import GLUE, register
 
 
-def _as_operand(codes: Tensor, scales: Tensor, region: Region) -> Operand:
-    """Every row and block of a tile has the tile's scale, in the blocked layout as in any other."""
-    padding = -codes.shape[2] % TILE
-    tiles = scales[..., None].expand(*scales.shape, TILE_SCALES).contiguous()
-    return Operand(aligned(F.pad(codes, (0, padding)) if padding else codes), tiles, region)
-
-
-@register("weights_gemm", "torch", 0, needs=(ops.POWERS_OF_TWO,), tags=("deterministic", GLUE))
+@register("weights_gemm", "torch", 0, needs=(ops.POWERS_OF_TWO,), tags=("deterministic", GLUE), replayable=True)
 def weights_gemm(
     a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
 ) -> None:
@@ -26,7 +19,8 @@ def weights_gemm(
     if w.scales is None:
         b = ops.quantize_weights(w.values, region, rounding, backend)
     else:
-        b = _as_operand(w.values, w.scales, region)
+        # Every row and block of a tile has the tile's scale, in the blocked layout as in any other.
+        b = Operand.of_codes(w.values, w.scales[..., None].expand(-1, -1, -1, TILE_SCALES).contiguous(), region)
     ops.grouped_gemm(a, b, groups, bias, out, backend)
 
 

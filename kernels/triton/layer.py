@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from moe_mx.kernels.operands import TILE, Groups, Operand, Region, SwigluGradients, Tokens, ceil_div
+from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.operands import TILE, ActivationGradients, Groups, Operand, Region, RowWeights, Tokens, ceil_div
+from moe_mx.kernels.triton.gemm import group_sums
 from moe_mx.kernels.triton.quantize import quantize_tokens
 from moe_mx.kernels.triton.runtime import launch, register
 
@@ -19,33 +21,38 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-@register("swiglu")
-def swiglu(
-    h: Tensor, weights: Tensor, slots: Tensor, groups: Groups, region: Region, rounding: str, backend: str
+def _constants(activation: Activation) -> tuple[object, ...]:
+    return None if activation.plain else activation.shape, activation.function, activation.gating
+
+
+@register("activate")
+def activate(
+    h: Tensor, activation: Activation, weights: RowWeights, groups: Groups, region: Region, rounding: str, backend: str
 ) -> Operand:
-    width = h.shape[1] // 2
+    width = h.shape[1] // activation.parts
     out = Operand.empty_rowwise(groups, width, region)
-    args = h, weights, slots, groups.chunks, out[:2], width, region.name, rounding
-    launch("layer.swiglu", groups.num_chunks * ceil_div(width, TILE), h.device, *args, num_warps=8)
+    args = h, *weights, groups.chunks, out[:2], width, *_constants(activation), region.name, rounding
+    launch("activations.activate", groups.num_chunks * ceil_div(width, TILE), h.device, *args, num_warps=8)
     return out
 
 
-@register("swiglu_backward")
-def swiglu_backward(
+@register("activate_backward")
+def activate_backward(
     grad: Tensor,
     h: Tensor,
-    weights: Tensor,
-    slots: Tensor,
+    activation: Activation,
+    weights: RowWeights,
     groups: Groups,
     regions: tuple[Region | None, Region | None, Region | None],
+    sums: bool,
     rounding: str,
     backend: str,
-) -> SwigluGradients:
+) -> ActivationGradients:
     """Three tiles in and three out are more than a program's registers hold, so this quantizes in passes of its own."""
-    dh, dweights = torch.empty_like(h), torch.empty_like(weights)
-    activation = torch.empty_like(grad) if regions[2] else None
-    args = grad, h, weights, slots, groups.starts[-1:], dh, activation, dweights, *grad.shape, HEIGHT
-    launch("layer.swiglu_backward", ceil_div(len(h), HEIGHT), h.device, *args)
+    dh, dweights = torch.empty_like(h), None if weights.values is None else torch.empty_like(weights.values)
+    activated = torch.empty_like(grad) if regions[2] else None
+    args = grad, h, *weights, groups.starts[-1:], dh, activated, dweights, *grad.shape, *_constants(activation), HEIGHT
+    launch("activations.activate_backward", ceil_div(len(h), HEIGHT), h.device, *args)
     rowwise, colwise = quantize_tokens(Tokens(dh), groups, regions[0], regions[1], rounding)
-    again = None if activation is None else quantize_tokens(Tokens(activation), groups, None, regions[2], rounding)[1]
-    return SwigluGradients(rowwise, colwise, again, dweights)
+    again = None if activated is None else quantize_tokens(Tokens(activated), groups, None, regions[2], rounding)[1]
+    return ActivationGradients(rowwise, colwise, again, dweights, group_sums(dh, groups) if sums else None)

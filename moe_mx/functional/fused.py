@@ -1,11 +1,4 @@
-"""SwiGLU experts in one autograd node. It computes, for the rows sorted by expert,
-
-    h = x[tokens] gate_up        a = weight * silu(gate of h) * (up of h)        y = sum over a token's rows of a down
-
-and saves only x and h. Backward rebuilds `a` while it differentiates it. As the routing weight multiplies `a` and
-not y, its gradient is a dot product with `dy down^T`, which backward needs anyway.
-Here gate_up is [E, H, 2 I] and down is [E, I, H].
-"""
+"""The fused expert MLP as one autograd node, over one operator for each pass."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,203 +8,234 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings, resolve
-from moe_mx.functional import engine, probe
-from moe_mx.functional.products import empty_gradient, project, weight_gradient
-from moe_mx.kernels import ops
-from moe_mx.kernels.operands import Routing, Tokens
-from moe_mx.kernels.reference.layer import activation, h_gradient
+from moe_mx.formats.weight import Weight
+from moe_mx.functional import engine, passes
+from moe_mx.functional.passes import Rows, Wanted
+from moe_mx.kernels import activations, ops
+from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.operands import BLOCK, Routing, RowWeights, Tokens, ceil_div
+from moe_mx.kernels.plans import planned
 from moe_mx.library import define
 
-
-class Projection(NamedTuple):
-    """Weights [E, K, N], and what backward is to do about their gradient."""
-
-    w: Tensor
-    wanted: bool = False
-    main_grad: Tensor | None = None
+# `index` is expert ids [tokens, k], or for rows that are sorted already, the groups' offsets [E].
+# `routing` is the four tensors of a `Routing`, or those offsets alone.
 
 
-def experts_forward(
-    x: Tokens, weights: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, dtype: torch.dtype, s: Settings
-) -> tuple[Tensor, Tensor]:
-    """x: [tokens, H]; weights: float32 [tokens * k], contiguous. Returns y and h."""
-    groups = ops.plan_groups(routing.offs, len(routing.slots), s.backend)
-    x = x._replace(gather=routing.tokens)
-    rowwise, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
-    h = project(rowwise, gate_up, groups, dtype, s)
-    if observer := probe.observer:
-        observer.forward(x, gate_up, groups, s)
-        observer.forward(Tokens(activation(h, weights[routing.slots])), down, groups, s)
-    rowwise = ops.swiglu(h, weights, routing.slots, groups, s.row, s.rounding, s.backend)
-    y = project(rowwise, down, groups, dtype, s)
-    del rowwise
-    return ops.combine(y, routing.rows, dtype, s.backend), h
+def _rows(routing: Sequence[Tensor], weights: Tensor | None, count: int) -> Rows:
+    return Rows(routing[0], count, RowWeights(weights)) if len(routing) == 1 else Rows.of(Routing(*routing), weights)
 
 
-def experts_backward(
-    dy: Tokens,
-    x: Tokens | None,
-    h: Tensor,
-    weights: Tensor,
-    routing: Routing,
-    gate_up: Projection,
-    down: Projection,
-    dx_dtype: torch.dtype | None,
+@planned
+def _run_forward(
+    x: Tensor,
+    index: Tensor,
+    weights: Tensor | None,
+    up: Weight,
+    down: Weight,
+    activation: Activation,
+    dtype: torch.dtype,
     s: Settings,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the gradients of x, weights, gate_up and down; one that is not wanted is an empty tensor.
+    training: bool,
+) -> list[Tensor]:
+    routing = ops.route(index, up.shape[0], s.backend) if index.ndim == 2 else ()
+    y, h = passes.forward(Tokens(x), _rows(routing or [index], weights, len(x)), up, down, activation, dtype, s)
+    return [y, *passes.pack(h, s), *routing] if training else [y]
 
-    x is needed only for gate_up's gradient. Each operand is dropped after its last use, to keep the peak low.
-    """
-    groups = ops.plan_groups(routing.offs, len(routing.slots), s.backend)
-    dx, dgate_up, ddown = h.new_empty(0), gate_up.w.new_empty(0), down.w.new_empty(0)
 
-    dy = dy._replace(gather=routing.tokens)
-    dy_rowwise, dy_colwise = ops.quantize_tokens(
-        dy, groups, s.row, s.row if down.wanted else None, s.rounding, s.backend
-    )
-    da = project(dy_rowwise, down.w.mT, groups, h.dtype, s)
-    del dy_rowwise
-    if observer := probe.observer:
-        observer.backward(dy, down.w, groups, s, True, down.wanted)
-        dh = Tokens(h_gradient(da, h, weights[routing.slots]))
-        observer.backward(dh, gate_up.w, groups, s, dx_dtype is not None, gate_up.wanted)
-    regions = (s.row if dx_dtype else None, s.row if gate_up.wanted else None, s.tile if down.wanted else None)
-    dh_rowwise, dh_colwise, a, dweights = ops.swiglu_backward(
-        da, h, weights, routing.slots, groups, regions, s.rounding, s.backend
-    )
-    del da
-    if down.wanted:
-        ddown = weight_gradient(a, dy_colwise, down.w, down.main_grad, groups, s)
-    del a, dy_colwise
-    if dx_dtype:
-        dx = ops.combine(project(dh_rowwise, gate_up.w.mT, groups, h.dtype, s), routing.rows, dx_dtype, s.backend)
-    del dh_rowwise
-    if gate_up.wanted:
-        assert x is not None
-        _, x_colwise = ops.quantize_tokens(
-            x._replace(gather=routing.tokens), groups, None, s.tile, s.rounding, s.backend
-        )
-        dgate_up = weight_gradient(x_colwise, dh_colwise, gate_up.w, gate_up.main_grad, groups, s)
-    return dx, dweights, dgate_up, ddown
+@planned
+def _run_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    h: Sequence[Tensor],
+    routing: Sequence[Tensor],
+    weights: Tensor | None,
+    up: Weight,
+    down: Weight,
+    activation: Activation,
+    wanted: Wanted,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    s: Settings,
+) -> Sequence[Tensor | None]:
+    inputs = Tokens(dy), None if x is None else Tokens(x), passes.unpack(h, dtypes[0], s)
+    rows = _rows(routing, weights, len(dy))
+    return passes.backward(*inputs, rows, up, down, activation, wanted, dtypes[1], s)
 
 
 def _forward(
     x: Tensor,
-    weights: Tensor,
-    routing: Sequence[Tensor],
-    gate_up: Tensor,
-    down: Tensor,
+    index: Tensor,
+    weights: Tensor | None,
+    up: Sequence[Tensor | None],
+    down: Sequence[Tensor | None],
+    up_format: str,
+    down_format: str,
+    activation: str,
     dtype: torch.dtype,
     config: str,
-) -> tuple[Tensor, Tensor]:
+    training: bool,
+) -> list[Tensor]:
+    """Returns y, and in training what backward needs: h in one or two tensors, and a `Routing` if it made one."""
     s = resolve(config, x.device)
-    return experts_forward(Tokens(x), weights.contiguous(), Routing(*routing), gate_up, down, dtype, s)
+    first, second = Weight.of(up, up_format).oriented(False, s), Weight.of(down, down_format).oriented(False, s)
+    if index.ndim == 2:
+        checks.check_expert_ids(index, first.shape[0])
+    else:
+        checks.check_offset_values(index, len(x))
+    weights = None if weights is None else weights.contiguous()
+    return _run_forward(
+        x, index.contiguous(), weights, first, second, activations.decode(activation), dtype, s, training
+    )
 
 
 def _forward_fake(
     x: Tensor,
-    weights: Tensor,
-    routing: Sequence[Tensor],
-    gate_up: Tensor,
-    down: Tensor,
-    dtype: torch.dtype,
-    config: str,
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty((weights.shape[0], gate_up.shape[2]), dtype=dtype)
+    index: Tensor,
+    weights: Tensor | None,
+    up: Sequence[Tensor | None],
+    down: Sequence[Tensor | None],
+    up_format: str,
+    *rest: Any,
+) -> list[Tensor]:
+    *_, dtype, config, training = rest
+    y = x.new_empty(x.shape, dtype=dtype)
+    if not training:
+        return [y]
+    experts, width, _ = Weight.of(up, up_format).shape
+    rows = index.numel() if index.ndim == 2 else x.shape[0]
+    h = [x.new_empty((rows, width), dtype=dtype)]
+    if resolve(config, torch.device("cpu")).saves_codes:
+        h = [x.new_empty((rows, columns), dtype=torch.uint8) for columns in (width, ceil_div(width, BLOCK))]
+    routing = [(experts,), (rows,), (rows,), index.shape] if index.ndim == 2 else []
+    return [y, *h, *(x.new_empty(shape, dtype=torch.int32) for shape in routing)]
 
 
 def _backward(
     dy: Tensor,
     x: Tensor | None,
-    h: Tensor,
-    weights: Tensor,
+    h: Sequence[Tensor],
     routing: Sequence[Tensor],
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_main_grad: Tensor | None,
+    weights: Tensor | None,
+    up: Sequence[Tensor | None],
+    down: Sequence[Tensor | None],
+    up_main_grad: Tensor | None,
     down_main_grad: Tensor | None,
-    dx_dtype: torch.dtype | None,
-    want_ddown: bool,
+    up_format: str,
+    down_format: str,
+    activation: str,
+    wanted: Sequence[bool],
+    dtype: torch.dtype,
+    dx_dtype: torch.dtype,
     config: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the `Gradients`."""
+    s, want = resolve(config, dy.device), Wanted(*wanted)
+    first, second = Weight.of(up, up_format, up_main_grad), Weight.of(down, down_format, down_main_grad)
+    if engine.left_out(first) or engine.left_out(second):
+        want = want._replace(up=want.up and not engine.left_out(first), down=want.down and not engine.left_out(second))
     # A saved-tensor hook may hand a tensor back in another layout.
-    return experts_backward(
-        Tokens(dy),
-        None if x is None else Tokens(x),
-        h.contiguous(),
-        weights.contiguous(),
-        Routing(*(part.contiguous() for part in routing)),
-        Projection(gate_up, x is not None, gate_up_main_grad),
-        Projection(down, want_ddown, down_main_grad),
-        dx_dtype,
-        resolve(config, dy.device),
-    )
+    routing, weights = [part.contiguous() for part in routing], None if weights is None else weights.contiguous()
+    first, second = first.oriented(True, s) if want.x else first, second.oriented(True, s)
+    how = activations.decode(activation), want, (dtype, dx_dtype), s
+    return engine.tensors(_run_backward(dy, x, h, routing, weights, first, second, *how), dy)
 
 
 def _backward_fake(
     dy: Tensor,
     x: Tensor | None,
-    h: Tensor,
-    weights: Tensor,
+    h: Sequence[Tensor],
     routing: Sequence[Tensor],
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_main_grad: Tensor | None,
-    down_main_grad: Tensor | None,
-    dx_dtype: torch.dtype | None,
-    want_ddown: bool,
-    config: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return (
-        h.new_empty(0) if dx_dtype is None else dy.new_empty(dy.shape, dtype=dx_dtype),
-        weights.new_empty(weights.shape),
-        empty_gradient(gate_up) if x is not None and gate_up_main_grad is None else gate_up.new_empty(0),
-        empty_gradient(down) if want_ddown and down_main_grad is None else down.new_empty(0),
-    )
+    weights: Tensor | None,
+    up: Sequence[Tensor | None],
+    down: Sequence[Tensor | None],
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    up_main_grad, down_main_grad, up_format, down_format, _, wanted, _, dx_dtype, _ = rest
+    results = [
+        dy.new_empty(dy.shape, dtype=dx_dtype) if wanted[0] else None,
+        dy.new_empty(h[0].shape[0], dtype=torch.float32) if wanted[1] else None,
+        *engine.empty_gradients(Weight.of(up, up_format, up_main_grad), *wanted[2:4]),
+        *engine.empty_gradients(Weight.of(down, down_format, down_main_grad), *wanted[4:]),
+    ]
+    return engine.tensors(results, dy)
 
 
-forward_op = define("_experts", _forward, _forward_fake)
-backward_op = define("_experts_backward", _backward, _backward_fake, mutates=("gate_up_main_grad", "down_main_grad"))
+def _forward_flops(
+    x: Tensor, index: Tensor, _: Any, up: Any, down: Any, up_format: str, down_format: str, *__: Any
+) -> int:
+    rows = index.numel() if index.ndim == 2 else x.shape[0]
+    return rows * (engine.flops_a_row(Weight.of(up, up_format)) + engine.flops_a_row(Weight.of(down, down_format)))
 
 
-class FusedExperts(torch.autograd.Function):
+def _backward_flops(*args: Any) -> int:
+    _, _, h, _, _, up, down, _, _, up_format, down_format, _, wanted, *_ = args
+    want = Wanted(*wanted)
+    of_up, of_down = engine.flops_a_row(Weight.of(up, up_format)), engine.flops_a_row(Weight.of(down, down_format))
+    return h[0].shape[0] * ((want.x + want.up) * of_up + (1 + want.down) * of_down)
+
+
+forward_op = define("_expert_mlp", _forward, _forward_fake, flops=_forward_flops)
+backward_op = define(
+    "_expert_mlp_backward", _backward, _backward_fake, mutates=("up_main_grad", "down_main_grad"), flops=_backward_flops
+)
+
+
+class Call(NamedTuple):
+    """The arguments of `FusedMLP` that get no gradient."""
+
+    ids_or_offs: Tensor
+    up: Weight  # its `rest`
+    down: Weight
+    activation: str
+    dtype: torch.dtype
+    config: str
+    grad_enabled: bool
+
+
+class FusedMLP(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        gate_up_main_grad: Tensor | None,
-        down_main_grad: Tensor | None,
-        routing: Routing,
-        dtype: torch.dtype,
-        config: str,
+        weights: Tensor | None,
+        up_master: Tensor | None,
+        up_bias: Tensor | None,
+        down_master: Tensor | None,
+        down_bias: Tensor | None,
+        call: Call,
     ) -> Tensor:
-        y, h = forward_op(x, weights, list(routing), gate_up, down, dtype, config)
-        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, h, weights, gate_up, down, *routing)
-        ctx.gate_up_main_grad, ctx.down_main_grad = gate_up_main_grad, down_main_grad
-        ctx.x_dtype, ctx.config = x.dtype, config
+        up, down = call.up.having(up_master, up_bias), call.down.having(down_master, down_bias)
+        training = call.grad_enabled and any(ctx.needs_input_grad)
+        how = up.format, down.format, call.activation
+        y, *made = forward_op(
+            x, call.ids_or_offs, weights, up.tensors(), down.tensors(), *how, call.dtype, call.config, training
+        )
+        if training:
+            routed = call.ids_or_offs.ndim == 2
+            x_for_wgrad = x if ctx.needs_input_grad[2] else None
+            made = made if routed else [*made, call.ids_or_offs]
+            ctx.save_for_backward(x_for_wgrad, weights, *up.tensors(bias=False), *down.tensors(), *made)
+            # Every micro-batch writes to main_grad, so it must escape the version check on saved tensors.
+            ctx.up_main_grad, ctx.down_main_grad = up.main_grad, down.main_grad
+            ctx.how, ctx.dtype, ctx.x_dtype, ctx.config, ctx.routed = how, call.dtype, x.dtype, call.config, routed
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         checks.refuse_double_backward()
-        x, h, weights, gate_up, down, *routing = ctx.saved_tensors
-        want_dx, want_dweights, want_dgate_up, want_ddown = ctx.needs_input_grad[:4]
-        main_grads = ctx.gate_up_main_grad, ctx.down_main_grad
-        dx_dtype = ctx.x_dtype if want_dx else None
-        sums = [engine.accumulator(main_grad) for main_grad in main_grads]
-        dx, dweights, dgate_up, ddown = backward_op(
-            dy, x, h, weights, routing, gate_up, down, *sums, dx_dtype, want_ddown, ctx.config
+        x, weights, *saved = ctx.saved_tensors
+        parts = 4 if ctx.routed else 1
+        up, down, h, routing = saved[:4], saved[4:8], saved[8:-parts], saved[-parts:]
+        want = Wanted(*engine.wanted(ctx)[:6])
+        sums = engine.accumulator(ctx.up_main_grad), engine.accumulator(ctx.down_main_grad)
+        dx, dweights, dup, dup_bias, ddown, ddown_bias = backward_op(
+            dy, x, h, routing, weights, up, down, *sums, *ctx.how, list(want), ctx.dtype, ctx.x_dtype, ctx.config
         )
-        for main_grad, accumulated in zip(main_grads, sums, strict=True):
-            engine.settle(main_grad, accumulated)
         return (
-            dx if want_dx else None,
-            dweights if want_dweights else None,
-            dgate_up if want_dgate_up and main_grads[0] is None else None,
-            ddown if want_ddown and main_grads[1] is None else None,
-            *[None] * 5,
+            dx if want.x else None,
+            dweights.view(weights.shape) if want.weights else None,
+            engine.weight_gradient(ctx, 2, dup, up[0], ctx.up_main_grad, sums[0]) if want.up else None,
+            dup_bias if want.up_bias else None,
+            engine.weight_gradient(ctx, 4, ddown, down[0], ctx.down_main_grad, sums[1]) if want.down else None,
+            ddown_bias if want.down_bias else None,
+            None,
         )

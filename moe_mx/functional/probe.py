@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_mx.config import Settings
-from moe_mx.kernels import ops
+from moe_mx.formats.weight import Weight
+from moe_mx.kernels import ops, registry
 from moe_mx.kernels.operands import Groups, Region, Tokens
-from moe_mx.kernels.reference.quantize import dequantize
 
 PRODUCTS = ("forward", "dgrad", "wgrad")
 
@@ -30,7 +30,7 @@ class Tally:
 
     def _rounded(self, x: Tensor, region: Region, s: Settings) -> Tensor:
         def under(region: Region) -> Tensor:
-            return dequantize(*ops.quantize(x[None], region, s.rounding, "auto"))[0]
+            return _dequantize(*ops.quantize(x[None], region, s.rounding, "auto"))
 
         rounded = under(region)
         self.values += x.numel()
@@ -86,36 +86,36 @@ class Forward(NamedTuple):
     """What wgrad needs of a forward pass. x waits on the host, so that the probe fits wherever the step does."""
 
     name: str
-    key: tuple[torch.Size, list[int]]
+    key: tuple[tuple[int, ...], list[int]]
     x: Tensor
 
 
 class Observer:
-    """The operators show it their unquantized operands, with w as [E, K, N]."""
+    """The operators show it their unquantized operands."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.report = model, Report()
         self._waiting: list[Forward] = []
 
-    def _name(self, w: Tensor) -> str:
+    def _name(self, w: Weight) -> str:
         # Looked up on every call, as FSDP2 swaps a module's parameters while it runs.
         for name, parameter in self.model.named_parameters():
-            if getattr(parameter, "_local_tensor", parameter).data_ptr() == w.data_ptr():
+            if getattr(parameter, "_local_tensor", parameter).data_ptr() == w.data.data_ptr():
                 return name
-        return "other " + "x".join(map(str, w.shape))
+        return "other " + "x".join(map(str, w.data.mT.shape))
 
     def _add(self, name: str, product: str, a: Tensor, b: Tensor, s: Settings) -> None:
         if a.numel() and b.numel():
             self.report._tallies.setdefault(name, {}).setdefault(product, Tally()).add(a, b, s)
 
-    def forward(self, tokens: Tokens, w: Tensor, groups: Groups, s: Settings) -> None:
-        name, starts, x = self._name(w), groups.starts.tolist(), _rows_of(tokens)
+    def forward(self, tokens: Tokens, w: Weight, groups: Groups, s: Settings) -> None:
+        name, starts, x, values = self._name(w), groups.starts.tolist(), _rows_of(tokens), w.values()
         for expert, (first, end) in enumerate(pairwise(starts)):
-            self._add(name, "forward", x[first:end], w[expert].T, s)
+            self._add(name, "forward", x[first:end], values[expert], s)
         self._waiting.append(Forward(name, (w.shape, starts), x.to("cpu", copy=True)))
 
-    def backward(self, tokens: Tokens, w: Tensor, groups: Groups, s: Settings, dgrad: bool, wgrad: bool) -> None:
-        name, starts, dy = self._name(w), groups.starts.tolist(), _rows_of(tokens)
+    def backward(self, tokens: Tokens, w: Weight, groups: Groups, s: Settings, dgrad: bool, wgrad: bool) -> None:
+        name, starts, dy, values = self._name(w), groups.starts.tolist(), _rows_of(tokens), w.values()
         # A saved-tensor hook may have moved w, which then has no name. The latest forward that fits is its own.
         fitting = [i for i, forward in enumerate(self._waiting) if forward.key == (w.shape, starts)]
         x = None
@@ -123,13 +123,17 @@ class Observer:
             name, _, x = self._waiting.pop(max(fitting, key=lambda i: (self._waiting[i].name == name, i)))
         for expert, (first, end) in enumerate(pairwise(starts)):
             if dgrad:
-                self._add(name, "dgrad", dy[first:end], w[expert], s)
+                self._add(name, "dgrad", dy[first:end], values[expert].T, s)
             if wgrad and x is not None:
                 self._add(name, "wgrad", dy[first:end].T, x[first:end].to(dy.device).T, s)
 
 
+def _dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return ops.dequantize(codes, scales, codes.shape[2], "e4m3", torch.float32, "auto")[0]
+
+
 def _rows_of(tokens: Tokens) -> Tensor:
-    values = tokens.values if tokens.scales is None else dequantize(tokens.values, tokens.scales)
+    values = tokens.values if tokens.scales is None else _dequantize(tokens.values[None], tokens.scales[None])
     return values if tokens.gather is None else values[tokens.gather]
 
 
@@ -149,6 +153,7 @@ def probe(model: nn.Module) -> Iterator[Report]:
         raise RuntimeError("a probe is already open; one at a time can run")
     observer = Observer(model)
     try:
-        yield observer.report
+        with registry.watching():  # a launch plan would skip the observer
+            yield observer.report
     finally:
         observer = None

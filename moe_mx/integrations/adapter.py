@@ -1,17 +1,12 @@
 """What `convert` needs to know about one kind of module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from types import MethodType
 
-from torch import Tensor, nn
+from torch import nn
 
 from moe_mx import checks
 from moe_mx.config import Config
-from moe_mx.nn.experts import ExpertWeights
-
-# The last four arguments of `run_experts`.
-ExpertArguments = tuple[ExpertWeights, ExpertWeights, Config, Callable[[Tensor], Tensor]]
 
 
 class Adapter(ABC):

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from moe_mx.config import DEFAULT, Config, config_or_default
-from moe_mx.integrations.adapter import Adapter, ExpertArguments
+from moe_mx.integrations.adapter import Adapter
 from moe_mx.integrations.linears import LinearAdapter
 from moe_mx.nn.experts import Experts
 
@@ -158,12 +158,3 @@ def runs_in_mxfp8(module: nn.Module) -> bool:
     if "moe_mx_config" in vars(module):
         return True
     return "has_gate" in vars(module) and getattr(module.config, "_experts_implementation", None) == "moe_mx"
-
-
-def expert_weights(module: nn.Module) -> ExpertArguments | None:
-    """The arguments with which `run_experts` is this module's forward now, or None if it is not all of it."""
-    if not runs_in_mxfp8(module) or getattr(module, "has_post_expert_norm", False):
-        return None
-    from moe_mx.integrations import transformers
-
-    return transformers.expert_weights(module)

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default
+from moe_mx.formats.weight import Weight
+from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.integrations.megatron_checkpoint import ExpertShards, Offset
-from moe_mx.nn.experts import ExpertWeights, run_experts, swiglu
+from moe_mx.kernels.activations import SWIGLU
 
 
 class _AddedToMainGrad(torch.autograd.Function):
@@ -105,13 +107,13 @@ class Experts(MegatronModule):
             weight, *whole, weight.shape[tp_axis], tp_axis, method, stride, params_dtype=weight.dtype, **ranks
         )
 
-    def _projection(self, weight: Any, bias: Tensor | None) -> ExpertWeights:
+    def _projection(self, weight: Any, bias: Tensor | None) -> Weight:
         bias = None if bias is None else bias.view(self.num_local_experts, -1)
         # Megatron's FSDP makes `main_grad` only during backward. It, and DDP with bf16 buffers, add `grad` themselves.
         main_grad = None if hasattr(weight, "__fsdp_param__") else getattr(weight, "main_grad", None)
         if self.config.gradient_accumulation_fusion and main_grad is not None and main_grad.dtype == torch.float32:
-            return ExpertWeights(_AddedToMainGrad.apply(weight), bias, main_grad)
-        return ExpertWeights(weight, bias)
+            return Weight(_AddedToMainGrad.apply(weight), bias, main_grad)
+        return Weight(weight, bias)
 
     def _glu(self, h: Tensor) -> Tensor:
         gate, up = h.chunk(2, -1)
@@ -124,7 +126,7 @@ class Experts(MegatronModule):
         if not config.gated_linear_unit:
             return config.activation_func
         plain = config.activation_func_clamp_value is None and not config.glu_linear_offset
-        return swiglu if plain and config.activation_func is F.silu else self._glu
+        return SWIGLU if plain and config.activation_func is F.silu else self._glu
 
     def forward(
         self, permuted_local_hidden_states: Tensor, tokens_per_expert: Tensor, permuted_probs: Tensor
@@ -142,7 +144,7 @@ class Experts(MegatronModule):
         if self.config.moe_apply_probs_on_input:
             x, probs = (x * probs).to(x.dtype), torch.ones_like(probs)
         up, down = self._projection(self.fc1_weight, self.fc1_bias), self._projection(self.fc2_weight, self.fc2_bias)
-        return run_experts(x, ids, probs, up, down, self.mx_config, self._activation()), None
+        return expert_mlp(x, ids, probs, MLP(up, down, self._activation(), self.mx_config)), None
 
     def backward_dw(self) -> None:
         """Megatron calls this to run delayed weight gradients. Backward has already computed these."""

@@ -10,7 +10,7 @@ from torchtitan.config.override import derive, override
 from torchtitan.models.common import linear, moe
 
 import moe_mx
-from moe_mx.functional.grouped import GroupedMM
+from moe_mx.functional.projection import GroupedMM
 
 # Tells torchtitan's checker of shardings that the product involves no other rank.
 spmd_types.register_local_autograd_function(GroupedMM)

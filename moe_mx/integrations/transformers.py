@@ -11,8 +11,12 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
 
 from moe_mx.config import DEFAULT, Config
-from moe_mx.integrations.adapter import Adapter, ExpertArguments, dtype_obstacle, is_transposed
-from moe_mx.nn.experts import ExpertWeights, run_experts, runs_fused, swiglu
+from moe_mx.formats.weight import Weight
+from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
+from moe_mx.integrations.adapter import Adapter, dtype_obstacle, is_transposed
+from moe_mx.integrations.conversion import runs_in_mxfp8
+from moe_mx.kernels.activations import SWIGLU
+from moe_mx.nn.reading import register_reader
 
 NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
@@ -23,23 +27,27 @@ def is_silu(activation: object) -> bool:
 
 
 def _activation(module: Any) -> Callable[[Tensor], Tensor]:
-    """`swiglu` itself where the module computes just that, since `run_experts` fuses no other function."""
+    """An `Activation` where the module computes just that, since no other function is fused."""
     if not module.has_gate:
         return module.act_fn
     default_gate = type(module)._apply_gate is _default_apply_gate and "_apply_gate" not in module.__dict__
-    return swiglu if default_gate and is_silu(module.act_fn) else module._apply_gate
+    return SWIGLU if default_gate and is_silu(module.act_fn) else module._apply_gate
 
 
-def _projection(module: Any, name: str) -> ExpertWeights:
+def _projection(module: Any, name: str) -> Weight:
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return ExpertWeights(weight.mT if is_transposed(module) else weight, bias)
+    return Weight(weight.mT if is_transposed(module) else weight, bias)
 
 
-def expert_weights(module: Any) -> ExpertArguments:
+def _mlp(module: Any) -> MLP:
     up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    return up, _projection(module, "down_proj"), getattr(module, "moe_mx_config", DEFAULT), _activation(module)
+    return MLP(up, _projection(module, "down_proj"), _activation(module), getattr(module, "moe_mx_config", DEFAULT))
+
+
+def _read(module: nn.Module) -> MLP | None:
+    return _mlp(module) if runs_in_mxfp8(module) and not getattr(module, "has_post_expert_norm", False) else None
 
 
 def _unknown_feature(module: nn.Module) -> str | None:
@@ -54,16 +62,18 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     """The function that transformers calls in place of an experts module's own forward."""
     if not torch.compiler.is_compiling() and (reason := _unknown_feature(self)):
         raise NotImplementedError(f"{reason}: choose another experts_implementation")
-    up, down, config, activation = expert_weights(self)
+    mlp = _mlp(self)
     # Some families keep their residual stream in float32 beside bfloat16 weights.
-    hidden = hidden_states if torch.is_autocast_enabled(up.weight.device.type) else hidden_states.to(up.weight.dtype)
+    hidden = (
+        hidden_states if torch.is_autocast_enabled(mlp.up.data.device.type) else hidden_states.to(mlp.up.data.dtype)
+    )
     if not getattr(self, "has_post_expert_norm", False):
-        return run_experts(hidden, top_k_index, top_k_weights, up, down, config, activation).to(hidden_states.dtype)
+        return expert_mlp(hidden, top_k_index, top_k_weights, mlp).to(hidden_states.dtype)
 
     # The norm comes between an expert and its routing weight, so each slot is a token of its own with weight 1.
-    ids, experts = top_k_index.reshape(-1, 1), up.weight.shape[0]
+    ids, experts = top_k_index.reshape(-1, 1), mlp.up.shape[0]
     slots = hidden[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
-    y = run_experts(slots, ids, torch.ones_like(ids, dtype=torch.float32), up, down, config, activation)
+    y = expert_mlp(slots, ids, torch.ones_like(ids, dtype=torch.float32), mlp)
     if hasattr(self, "_apply_post_expert_norm"):
         y = self._apply_post_expert_norm(y, ids.flatten().clamp(max=experts - 1))
     else:  # transformers 5.24
@@ -73,10 +83,11 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 
 ExpertsInterface.register(NAME, experts_forward)
+register_reader(_read)
 
 
 def describe_experts(module: Any) -> str:
-    return "fused SwiGLU experts" if runs_fused(*expert_weights(module)) else "experts as two grouped GEMMs"
+    return "experts as two grouped GEMMs" if why_unfused(_mlp(module)) else "fused SwiGLU experts"
 
 
 class LayerConfig:

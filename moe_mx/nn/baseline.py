@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_mx.nn.experts import Experts, swiglu
+from moe_mx.kernels.activations import SWIGLU
+from moe_mx.nn.experts import Experts
 
 
 def bf16_experts(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -13,7 +14,7 @@ def bf16_experts(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, gat
     experts, slots = top_k_index.flatten().sort(stable=True)
     offs = torch.searchsorted(experts, torch.arange(len(gate_up), device=hidden.device), right=True, out_int32=True)
     h = F.grouped_mm(hidden.bfloat16()[slots // k], gate_up.bfloat16().mT, offs=offs)
-    y = F.grouped_mm(swiglu(h), down.bfloat16().mT, offs=offs)
+    y = F.grouped_mm(SWIGLU(h), down.bfloat16().mT, offs=offs)
     rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(tokens * k, device=hidden.device))
     return (y[rows].view(tokens, k, hidden.shape[1]) * top_k_weights.bfloat16()[..., None]).sum(1, dtype=y.dtype)
 

@@ -9,9 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode, resolve
+from moe_mx.functional.mlp import check_routing, why_unfused
 from moe_mx.integrations.adapter import is_transposed
-from moe_mx.integrations.conversion import expert_weights, runs_in_mxfp8
-from moe_mx.nn.experts import Experts, ExpertWeights, check_expert_inputs, runs_fused, swiglu
+from moe_mx.integrations.conversion import runs_in_mxfp8
+from moe_mx.kernels.activations import SWIGLU
+from moe_mx.nn.experts import Experts
+from moe_mx.nn.reading import mlp_of
 from moe_mx.parallel.fused import Options, ShardedFusedExperts
 from moe_mx.parallel.plan import Placement, announce_failure, make_plan
 from moe_mx.parallel.unfused import run_unfused
@@ -26,20 +29,11 @@ def config_of(module: Any) -> Config | None:
 
 def is_fused(module: nn.Module) -> bool:
     """Whether the module, unsharded, runs as the fused layer."""
-    config = config_of(module)
     if isinstance(module, Experts):
-        up, down = ExpertWeights(module.gate_up_proj), ExpertWeights(module.down_proj)
-        return config is not None and runs_fused(up, down, config, swiglu)
-    arguments = expert_weights(module)
-    return arguments is not None and runs_fused(*arguments)
-
-
-def _projections(module: nn.Module) -> tuple[ExpertWeights, ExpertWeights]:
-    if isinstance(module, Experts):
-        return module._projection("gate_up_proj"), module._projection("down_proj")
-    arguments = expert_weights(module)
-    assert arguments is not None
-    return arguments[:2]
+        plain = module.activation == SWIGLU and not module.has_bias
+        return plain and (config := config_of(module)) is not None and config.wgrad == "mxfp8"
+    mlp = mlp_of(module)
+    return mlp is not None and not why_unfused(mlp) and mlp.activation == SWIGLU and mlp.up.bias is None
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -74,15 +68,17 @@ class ShardedForward:
     def _check(self, local: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> torch.dtype:
         """Returns the dtype that the experts compute in."""
         down = local.down_proj
-        check_expert_inputs(hidden, index, weights, down if is_transposed(local) else down.mT)
+        shape = {"tokens": None, "hidden_size": down.shape[2 if is_transposed(local) else 1]}
+        checks.check_tensor("hidden", hidden, shape, device=down.device)
+        check_routing(hidden, index, weights)
         if self.placement.chunks > 1 and not is_fused(local):
             raise ValueError(f"chunks is {self.placement.chunks}, but must be 1 for experts that are not fused")
         if not isinstance(local, Experts):
             return checks.compute_dtype(down, "down_proj", {})
-        for weight, _, main_grad in _projections(local):
-            if main_grad is not None:
-                shape: dict[str, int | None] = dict(zip(("local experts", "out", "in"), weight.shape, strict=True))
-                checks.check_main_grad(main_grad, shape, weight.device)
+        for weight in local.mlp()[:2]:
+            if weight.main_grad is not None:
+                shape = dict(zip(("local experts", "out", "in"), weight.shape, strict=True))
+                checks.check_main_grad(weight.main_grad, shape, down.device)
         return checks.compute_dtype(hidden, "hidden", dict(local.named_parameters()) if config_of(local) else {})
 
     # Message sizes depend on the data, so the compiler stops here.
@@ -92,7 +88,7 @@ class ShardedForward:
         device, config = local.down_proj.device, config_of(local)
         try:
             dtype = self._check(local, hidden, top_k_index, top_k_weights)
-            projections = _projections(local) if is_fused(local) else None
+            mlp = mlp_of(local) if is_fused(local) else None
         except (TypeError, ValueError) as error:
             announce_failure(error, self.placement, device)
         settings, training = resolve(encode(config or DEFAULT), device), torch.is_grad_enabled()
@@ -113,10 +109,9 @@ class ShardedForward:
             t.detach().requires_grad_() if needed and not t.requires_grad else t
             for t, needed in zip((hidden, top_k_weights.float().contiguous()), wanted, strict=True)
         )
-        if projections is None:
+        if mlp is None:
             y = run_unfused(local.forward, x, weights, ids, plan, quantized, dtype)
         else:
-            up, down = (None if p.main_grad is None else p.main_grad.mT for p in projections)
-            options = Options(settings, quantized, dtype, (up, down))
-            y = ShardedFusedExperts.apply(x, weights, *(p.weight.mT for p in projections), ids, plan, options)
+            options = Options(settings, quantized, dtype, (mlp.up.main_grad, mlp.down.main_grad))
+            y = ShardedFusedExperts.apply(x, weights, mlp.up.master, mlp.down.master, ids, plan, options)
         return y if isinstance(local, Experts) else y.to(hidden.dtype)

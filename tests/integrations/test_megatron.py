@@ -116,7 +116,7 @@ def assert_like_stock(device="cpu", **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_layer_starts_like_stock_and_is_close_to_it(device, variant):
     ops = ops_run(lambda: assert_like_stock(device, **VARIANTS[variant]))
-    assert ("swiglu" in ops) == (variant in ("swiglu", "probs on input"))
+    assert ("activate" in ops) == (variant in ("swiglu", "probs on input"))
 
 
 @on_each_device

@@ -28,7 +28,7 @@ def test_gradients_are_close_to_eager_but_not_equal_and_the_loss_falls(family, d
     skip_if_missing(family)
     ops = ops_run(lambda: sweep.check(family, device, dtype))
     assert {"grouped_gemm", "grouped_wgrad"} <= ops
-    assert family in POST_NORM or ("swiglu_backward" in ops) == (family in FUSED)
+    assert family in POST_NORM or ("activate_backward" in ops) == (family in FUSED)
 
 
 def test_the_sweep_fails_a_model_that_is_not_quantized(monkeypatch):

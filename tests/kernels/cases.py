@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from moe_mx.kernels import problems as p
+from moe_mx.kernels.activations import NAMED, Activation
 from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_SCALES
 from moe_mx.kernels.operands import Operand, Region
 from moe_mx.kernels.problems import SAMPLES, SHARED, STRICT
@@ -204,9 +205,42 @@ case(p.combine, "odd", k=1, width=75, dtype=F32)
 case(p.combine, "wide", {"dtype": lambda dtype: F32}, tokens=9, k=8, width=2880, dtype=F16)
 case(p.combine, "no tokens", tokens=0)
 
-for problem in (p.swiglu, p.swiglu_backward):
+ACTIVATIONS = NAMED | {
+    "clamped halves": Activation(limit=1.5),
+    "interleaved": Activation("gelu_tanh", interleaved=True),
+    "steep": Activation(gated=False, alpha=1.702),
+}
+
+
+def with_nan_row(h):
+    h[3] = torch.nan
+    return h
+
+
+for problem in (p.activate, p.activate_backward):
+    extras = {"sums": True} if problem is p.activate_backward else {}
+    for name, activation in ACTIVATIONS.items():
+        case(
+            problem,
+            name,
+            {"h": lambda h: with_nan_row(3 * h)},
+            activation=activation,
+            sizes=(7, 9),
+            width=200,
+            **extras,
+        )
     case(problem, "ragged", sizes=(44, 0, 1, 129), width=264)
+    case(problem, "whole tiles by row", width=256, weights="by row", **extras)
+    case(
+        problem, "interleaved float32 unweighted", activation=p.CLAMPED, width=168, dtype=F32, weights="ones", **extras
+    )
     case(problem, "odd", width=75, dtype=F32, rounding="floor")
-    case(problem, "bad offsets", sizes=BAD)
-case(p.swiglu_backward, "frozen experts", regions=(ROW, None, None), dtype=F16)
-case(p.swiglu_backward, "frozen input", regions=(None, ROW, TILE))
+    case(problem, "bad offsets", sizes=BAD, **extras)
+case(p.activate_backward, "frozen experts", regions=(ROW, None, None), dtype=F16)
+case(p.activate_backward, "frozen input", regions=(None, ROW, TILE))
+
+for problem in (p.add_bias, p.bias_gradients):
+    case(problem, "ragged by row", sizes=RAGGED, width=264, weights="by row")
+    case(problem, "odd unweighted", width=75, dtype=F32, weights="ones")
+    case(problem, "bad offsets", sizes=BAD, dtype=F16)
+case(p.bias_gradients, "quantized", quantized=True, gather=True, width=136)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from moe_mx.kernels import ops
 from moe_mx.parallel.checkpoint.pieces import held
@@ -35,7 +36,8 @@ def _demand_contiguous(name, count):
     op = getattr(ops, name)
 
     def checked(*arguments):
-        assert all(tensor.is_contiguous() for tensor in arguments[:count]), f"{name} needs contiguous tensors"
+        tensors = [leaf for leaf in tree_leaves(arguments[:count]) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.is_contiguous() for tensor in tensors), f"{name} needs contiguous tensors"
         return op(*arguments)
 
     setattr(ops, name, checked)
@@ -52,7 +54,7 @@ def _rank_main(module, name, arguments, rank, ranks, backend, folder):
         timeout = datetime.timedelta(seconds=TIMEOUT)
         dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
         torch.manual_seed(0)
-        for op, count in (("route", 1), ("combine", 2), ("swiglu", 3), ("swiglu_backward", 4)):
+        for op, count in (("route", 1), ("combine", 2), ("activate", 3), ("activate_backward", 4)):
             _demand_contiguous(op, count)
         function = getattr(importlib.import_module(module), name)
         getattr(function, "__wrapped__", function)(**arguments)

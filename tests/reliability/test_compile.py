@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import moe_mx
 from moe_mx import Config
+from moe_mx.functional.mlp import sorted_expert_mlp
 from moe_mx.kernels.cuda import driver
 from tests.helpers import (
     assert_close,
@@ -56,8 +57,8 @@ def test_graphs_and_kernels_stop_growing_with_new_token_counts(device):
         inputs = problem([rows // 3, rows - rows // 3], 64, 96, device)
         assert_same(run(*inputs, fn=compiled), run(*inputs))
         if rows == 384:
-            kernels = driver._load.cache_info().currsize
-    assert counter.frame_count == 2 and driver._load.cache_info().currsize == kernels
+            kernels = driver.load.cache_info().currsize
+    assert counter.frame_count == 2 and driver.load.cache_info().currsize == kernels
     y, _, dw = run(*problem([0, 0], 64, 96, device), fn=compiled)
     assert y.shape == (0, 96) and not dw.any()
 
@@ -164,7 +165,7 @@ def test_opcheck(device, wgrad):
             bias, main_grad = torch.ones(3, 24, device=device, requires_grad=True), torch.zeros(w.shape, device=device)
             moe_mx.grouped_mm(a, w.requires_grad_(), offs=offs, bias=bias, main_grad=main_grad).backward(dc)
     calls = dict(ours.calls)
-    assert len(calls) == (6 if wgrad == "mxfp8" else 5)
+    assert len(calls) == 4
     for op, args in calls.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
@@ -174,6 +175,41 @@ def test_opcheck_with_quantized_operands(device):
     x, w, _, offs = problem([20, 0, 30], 64, 24, device)
     with OurCalls() as ours:
         moe_mx.grouped_mm(moe_mx.quantize(x), moe_mx.quantize(w, -2), offs=offs)
-    assert torch.ops.moe_mx._grouped_mm.default in dict(ours.calls)
+    assert torch.ops.moe_mx._project.default in dict(ours.calls)
     for op, args in dict(ours.calls).items():
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@devices
+@pytest.mark.parametrize("route", ["grouped_mm", "sorted", "routed"])
+def test_a_row_count_may_come_from_a_tensors_values(device, route):
+    layer, x, index, weights, dy = layer_problem(60, 64, 32, 2, 2, device)
+
+    def forward(x, counts):
+        a, b = counts.tolist()
+        rows, offs = torch.arange(a + b, device=device), counts.cumsum(0).int()
+        if route == "grouped_mm":
+            y = moe_mx.grouped_mm(x[rows], layer.gate_up_proj.mT, offs=offs)
+        elif route == "sorted":
+            y = sorted_expert_mlp(x[rows], offs, weights[rows, 0], layer.mlp())
+        else:
+            y = layer(x[rows], index[rows], weights[rows])
+        return torch.zeros_like(x).index_copy(0, rows, y)
+
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    for counts in torch.tensor([[20, 30], [0, 1]], device=device):
+        with torch._dynamo.config.patch(capture_scalar_outputs=True):
+            outputs = [f(x.requires_grad_(), counts) for f in (compiled, forward)]
+        assert_same(*((y, *torch.autograd.grad(y, (x, layer.gate_up_proj), dy)) for y in outputs))
+
+
+@devices
+@pytest.mark.parametrize(("activation", "saved"), [("gpt_oss", "high"), ("relu2", "mxfp8")])
+def test_activations_and_biases_compile_for_any_size(device, activation, saved):
+    layer, *inputs = layer_problem(50, 64, 40, 4, 2, device, Config(saved=saved), activation=activation, bias=True)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same(run_layer(compiled, *inputs), run_layer(layer, *inputs))
+    with OurCalls() as ours:
+        run_layer(layer, *inputs)
+    for op, args in ours.calls:
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

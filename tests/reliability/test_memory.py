@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_mx
 from moe_mx.cli.bench.measure import saved_bytes
+from moe_mx.kernels import registry
 from tests.helpers import assert_same, devices, gpu_backends, layer_problem, moe_problem, problem, run
 
 
@@ -43,14 +44,15 @@ def test_experts_save_the_input_and_the_pre_activation(device):
 
 
 @devices
-def test_no_operand_is_made_for_a_gradient_nobody_wants(device, monkeypatch):
+def test_no_operand_is_made_for_a_gradient_nobody_wants(device):
     x, w, dy, offs = problem([100, 156], 64, 64, device)
-    colwise, real = [], moe_mx.kernels.ops.quantize_tokens
-    monkeypatch.setattr(moe_mx.kernels.ops, "quantize_tokens", lambda *args: colwise.append(args[3]) or real(*args))
-    moe_mx.grouped_mm(x.requires_grad_(), w, offs=offs).backward(dy)
-    for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
-            moe_mx.grouped_mm(x, w.requires_grad_(), offs=offs)
+    calls = []
+    with registry.watching(lambda request, args, result: calls.append((request.op, args))):
+        moe_mx.grouped_mm(x.requires_grad_(), w, offs=offs).backward(dy)
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                moe_mx.grouped_mm(x, w.requires_grad_(), offs=offs)
+    colwise = [args[3] for op, args in calls if op == "quantize_tokens"]
     assert colwise == [None] * 4
 
 

@@ -6,16 +6,14 @@ import torch
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 
-import moe_mx
 from moe_mx import Config
 from tests import oracle
 from tests.helpers import (
     LAYOUTS,
-    assert_close,
+    assert_layer_matches_oracle,
     assert_matches_oracle,
     backends,
     layer_problem,
-    offsets,
     problem,
     run,
     run_layer,
@@ -76,6 +74,8 @@ def test_grouped_mm(device, backend, sizes, spare_rows, k, n, dtype, layouts, ex
     layout=layouts,
     scales=scale_modes,
     rounding=roundings,
+    activation=st.sampled_from(list(oracle.ACTIVATIONS)),
+    bias=st.booleans(),
 )
 @example(
     tokens=41,
@@ -87,22 +87,18 @@ def test_grouped_mm(device, backend, sizes, spare_rows, k, n, dtype, layouts, ex
     layout=None,
     scales="shared",
     rounding="rceil",
+    activation="swiglu",
+    bias=False,
 )
-def test_experts(device, backend, tokens, hidden, intermediate, experts, k, dtype, layout, scales, rounding):
+def test_experts(
+    device, backend, tokens, hidden, intermediate, experts, k, dtype, layout, scales, rounding, activation, bias
+):
     torch.manual_seed(hidden * intermediate)
     config = Config(scales, rounding, backend=backend)
-    layer, x, _, _, dy = layer_problem(tokens, hidden, intermediate, experts, 1, device, config, dtype)
+    layer, x, _, _, dy = layer_problem(
+        tokens, hidden, intermediate, experts, 1, device, config, dtype, activation=activation, bias=bias
+    )
     # Ids may repeat within a token, and some are the sentinel.
     index, weights = torch.randint(0, experts + 1, (tokens, k), device=device), torch.randn(tokens, k, device=device)
     results = run_layer(layer, *(laid_out(t, layout) for t in (x, index, weights, dy)))
-
-    # One last bit of an inner product can move a code a whole step, which in a small layer outweighs any tolerance.
-    # So those products are checked on their own, and the oracle goes on from the back end's.
-    def settle(product, rows, w):
-        theirs = moe_mx.grouped_mm(rows, w[None], offs=offsets([len(rows)], device), config=config)
-        assert_close(theirs, product, what="an inner product")
-        return theirs
-
-    expected = oracle.experts(x, index, weights, layer.gate_up_proj, layer.down_proj, dy, scales, rounding, settle)
-    for name, actual, wanted in zip(("y", "dx", "dweights", "dgate_up", "ddown"), results, expected, strict=True):
-        assert_close(actual, wanted, what=name)
+    assert_layer_matches_oracle(results, layer, x, index, weights, dy, activation)

@@ -11,9 +11,10 @@ from torch import Tensor
 from moe_mx.cli.bench import breakdown, peers, shapes
 from moe_mx.cli.bench.timing import Clock
 from moe_mx.config import Config
+from moe_mx.formats.weight import Weight
 from moe_mx.functional.grouped import grouped_mm
+from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.nn.baseline import bf16_experts
-from moe_mx.nn.experts import ExpertWeights, run_experts
 
 # On normal data, quantizing both factors costs a product about 4%. The layer chains three products.
 OP_TOLERANCE = 0.06
@@ -101,7 +102,7 @@ def measure_layer(shape: shapes.LayerShape, setup: Setup, compiled: Callable[...
     gate_up = setup.random(experts, 2 * intermediate, hidden, scale=hidden**-0.5)
     down = setup.random(experts, hidden, intermediate, scale=intermediate**-0.5)
     forwards = {
-        "ours": lambda: run_experts(x, index, weights, ExpertWeights(gate_up), ExpertWeights(down), setup.config),
+        "ours": lambda: expert_mlp(x, index, weights, MLP(Weight(gate_up), Weight(down), config=setup.config)),
         "eager": lambda: bf16_experts(x, index, weights, gate_up, down),
         "compiled": lambda: compiled(x, index, weights, gate_up, down),
     }

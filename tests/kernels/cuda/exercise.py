@@ -25,8 +25,14 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
         *run(*drawn(136, 72, torch.float32, spare_rows=5), Config("strict", backend="cuda")),
         *run(*drawn(37, 75, torch.float16), Config("shared", wgrad="high", backend="cuda")),
     ]
-    for hidden, intermediate in ((264, 256), (77, 200)):
-        layer, x, index, weights, dy = layer_problem(201, hidden, intermediate, 3, 2, device, shared)
+    for hidden, intermediate, activation, bias, saved in [
+        (264, 256, "swiglu", False, "high"),
+        (77, 200, "geglu", True, "high"),
+        (136, 168, "gpt_oss", True, "mxfp8"),
+        (72, 136, "relu2", False, "high"),
+    ]:
+        config, options = Config("shared", backend="cuda", saved=saved), {"activation": activation, "bias": bias}
+        layer, x, index, weights, dy = layer_problem(201, hidden, intermediate, 3, 2, device, config, **options)
         index[::5, 0] = 3
         results += run_layer(layer, x, spoil_ids(index), weights, dy)
 

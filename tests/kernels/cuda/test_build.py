@@ -23,7 +23,7 @@ def launched():
 
     def note(entry, template, index, grid, arguments):
         for argument, kind in zip(arguments, driver.parameter_types(entry), strict=True):
-            kinds = {None: driver.TensorMap, ctypes.c_void_p: torch.Tensor | None}
+            kinds = {None: driver.TensorMap, ctypes.c_void_p: torch.Tensor | None, ctypes.c_float: float}
             assert isinstance(argument, kinds[kind]) if kind in kinds else type(argument) is int, (entry, argument)
         kernels[driver.instance_name(entry, template)] = entry.file
 

@@ -1,0 +1,36 @@
+// Reading a tile of Tokens (kernels/operands.py): floats or codes, in order or gathered.
+#pragma once
+#include "patch.cuh"
+
+template <class In> struct Held { using Type = In; };
+template <> struct Held<e4m3> { using Type = float; };
+
+template <bool VECTOR>
+DEVICE uint2 load_codes(const e4m3* from, i64 stride, int count) {
+  if constexpr (VECTOR) return *reinterpret_cast<const uint2*>(from);
+  u64 codes = 0;
+  UNROLL for (int i = 0; i < 8; ++i) codes |= i < count ? u64(from[i * stride].bits) << 8 * i : 0;
+  return {u32(codes), u32(codes >> 32)};
+}
+
+// x: [tokens, width]. Codes come with `scales`. With `gather`, row r is token gather[r]. Zeros lie past the edges.
+template <bool VECTOR, class In>
+DEVICE void load_tokens(Patch<typename Held<In>::Type>& patch, const In* x, i64 row_stride, i64 column_stride,
+                        const u8* scales, const int* gather, Chunk chunk, int tile, int width) {
+  const int column = tile * TILE + patch_column(), rows = chunk.rows - patch_row();
+  u32 tokens[8];
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const int row = chunk.first_row + patch_row() + i;
+    tokens[i] = gather && i < rows ? gather[row] : row;
+  }
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const In* from = x + tokens[i] * row_stride + column * (VECTOR ? 1 : column_stride);
+    const int count = i < rows ? width - column : 0;
+    if constexpr (same<In, e4m3>) {
+      const uint2 codes = count > 0 ? load_codes<VECTOR>(from, column_stride, count) : uint2{};
+      patch[i] = dequantize<float>(codes, count > 0 ? scales[i64(tokens[i]) * ceil_div(width, 32) + column / 32] : 0);
+    } else {
+      patch[i] = Eight<In>::template load<VECTOR>(from, column_stride, count);
+    }
+  }
+}

@@ -1,0 +1,112 @@
+"""The weight operand: one projection of every expert, however it is stored."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_mx.config import Settings
+from moe_mx.formats.reuse import reused
+from moe_mx.kernels import ops
+from moe_mx.kernels.formats import FORMATS
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Operand, Region, StoredWeights, ceil_div
+
+
+class Weight(NamedTuple):
+    """Matrices [E, out, in], of any strides. GEMMs multiply the codes if there are any, and else the master."""
+
+    master: Tensor | None  # floats, which get the gradient
+    bias: Tensor | None = None  # [E, out]
+    main_grad: Tensor | None = None  # float32 [E, out, in]: receives the gradient in the master's place
+    codes: Tensor | None = None  # uint8; e2m1 packs two a byte along `in`
+    scales: Tensor | None = None  # one for each tile, e8m0 or float32, or e8m0 for each block of 32 along `in`
+    format: str = "e4m3"  # of the codes; with a scale for each tile, always e4m3
+    operand: Operand | None = None  # set by `oriented`
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor | None], format: str, main_grad: Tensor | None = None) -> "Weight":
+        """The inverse of `tensors`."""
+        master, bias, codes, scales = tensors
+        return cls(master, bias, main_grad, codes, scales, format)
+
+    def tensors(self, bias: bool = True) -> list[Tensor | None]:
+        """What an operator reads, and autograd saves."""
+        return [self.master, self.bias if bias else None, self.codes, self.scales]
+
+    def rest(self) -> "Weight":
+        """All but the master and the bias, which an autograd Function must take as arguments of their own."""
+        return Weight(None, None, self.main_grad, self.codes, self.scales, self.format)
+
+    def having(self, master: Tensor | None, bias: Tensor | None) -> "Weight":
+        """The inverse of `rest`."""
+        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format)
+
+    @property
+    def data(self) -> Tensor:
+        """The tensor that GEMMs read."""
+        data = self.master if self.codes is None else self.codes
+        assert data is not None
+        return data
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, out, width = self.data.shape
+        return experts, out, width if self.codes is None else width * 8 // FORMATS[self.format].bits
+
+    @property
+    def by_tile(self) -> bool:
+        experts, out, width = self.shape
+        tiles = experts, ceil_div(out, TILE), ceil_div(width, TILE)
+        return self.format == "e4m3" and self.scales is not None and self.scales.shape == tiles
+
+    def values(self) -> Tensor:
+        """As floats. bfloat16 holds every MX value, but for bits below 2^-133."""
+        if self.codes is None or self.scales is None:
+            return self.data
+        _, out, width = self.shape
+        if not self.by_tile:
+            return ops.dequantize(self.codes, self.scales, width, self.format, torch.bfloat16, "auto")
+        scales = self.scales if self.scales.is_floating_point() else self.scales.view(torch.float8_e8m0fnu).float()
+        scales = scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :out, :width]
+        return self.codes.view(torch.float8_e4m3fn).float() * scales
+
+    def stored(self, transposed: bool) -> StoredWeights:
+        """[E, out, in] for forward, or transposed for dgrad. One scale for a tile serves either way."""
+        values, scales = (self.data, self.scales) if self.by_tile else (self.values(), None)
+        if transposed:
+            return StoredWeights(values.mT, None if scales is None else scales.mT)
+        return StoredWeights(values, scales)
+
+    def oriented(self, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
+        """Ready for one pass: with a float32 bias, and with its operand if that exists before the GEMM runs.
+
+        for_several: the pass multiplies it more than once, so that quantizing it first pays.
+        """
+
+        def quantize(rounding: str = s.rounding) -> Operand:
+            return ops.quantize_weights(self.stored(transposed).values, s.tile, rounding, s.backend)
+
+        operand = None
+        if self.codes is None:
+            operand = reused(self.data, (transposed, s.tile, s.rounding, s.backend), quantize)
+            operand = quantize() if operand is None and for_several else operand
+        elif not (self.by_tile or transposed):
+            # Under rceil, quantizing values that are MX already changes none but by sharing their scales.
+            operand = self._blocks(s) if self.format == "e4m3" and s.tile is Region.BLOCK else quantize("rceil")
+        bias = None if self.bias is None else self.bias.float().contiguous()
+        return Weight(self.master, bias, self.main_grad, self.codes, self.scales, self.format, operand)
+
+    def _blocks(self, s: Settings) -> Operand:
+        assert self.scales is not None
+        experts, out, width = self.shape
+        tiles = experts, ceil_div(out, TILE), ceil_div(width, TILE), TILE_SCALES
+        return Operand.of_codes(self.data, ops.to_blocked(self.scales, s.backend).view(tiles), Region.BLOCK)
+
+    def empty_gradient(self) -> Tensor:
+        """Room for the master's gradient in its own layout, which autograd then keeps without a copy."""
+        assert self.master is not None
+        experts, out, width = self.master.shape
+        if self.master.stride(1) < self.master.stride(2):
+            return self.master.new_empty((experts, width, out)).mT
+        return self.master.new_empty((experts, out, width))

@@ -1,0 +1,140 @@
+"""The maths of the fused expert MLP, for every named activation. For the rows sorted by expert:
+
+    h = x up^T + up's bias        a = weight * activation(h)        y = a down^T + weight * down's bias
+
+and a token's result is the sum of its rows of y. Backward needs only x and h, and rebuilds `a` while it differentiates
+it. As the routing weight multiplies `a`, its gradient is a dot product with `dy down`, which backward needs anyway.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_mx.config import Settings
+from moe_mx.formats.weight import Weight
+from moe_mx.functional import probe, products
+from moe_mx.kernels import ops
+from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.operands import Region, Routing, RowWeights, Tokens
+
+
+class Rows(NamedTuple):
+    """What the experts multiply. Rows that came sorted have only the first three."""
+
+    offs: Tensor  # int32 [E], contiguous
+    size: int  # the number of rows
+    weights: RowWeights
+    tokens: Tensor | None = None  # `Routing.tokens`
+    places: Tensor | None = None  # `Routing.rows`
+
+    @classmethod
+    def of(cls, routing: Routing, weights: Tensor | None) -> "Rows":
+        """weights: float32 [tokens, k], contiguous."""
+        by_slot = RowWeights(None if weights is None else weights.view(-1), routing.slots)
+        return cls(routing.offs, routing.slots.shape[0], by_slot, routing.tokens, routing.rows)
+
+    def gathered(self, x: Tokens) -> Tokens:
+        return Tokens(x.values, x.scales, self.tokens)
+
+    def combined(self, y: Tensor, dtype: torch.dtype, s: Settings) -> Tensor:
+        return y.to(dtype) if self.places is None else ops.combine(y, self.places, dtype, s.backend)
+
+
+class Gradients(NamedTuple):
+    """None for one that is not wanted, or that went to `main_grad`."""
+
+    x: Tensor | None
+    weights: Tensor | None  # float32, like `RowWeights.values`
+    up: Tensor | None
+    up_bias: Tensor | None  # float32
+    down: Tensor | None
+    down_bias: Tensor | None  # float32
+
+
+class Wanted(NamedTuple):
+    """Which of the `Gradients` to compute."""
+
+    x: bool
+    weights: bool
+    up: bool
+    up_bias: bool
+    down: bool
+    down_bias: bool
+
+
+def forward(
+    x: Tokens, rows: Rows, up: Weight, down: Weight, activation: Activation, dtype: torch.dtype, s: Settings
+) -> tuple[Tensor, Tensor]:
+    """Returns y and h."""
+    groups, x = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(x)
+    operand, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
+    h = products.forward(operand, up, up.bias, groups, dtype, s)
+    operand = ops.activate(h, activation, rows.weights, groups, s.row, s.rounding, s.backend)
+    y = products.forward(operand, down, None, groups, dtype, s)
+    del operand
+    if down.bias is not None:
+        ops.add_bias(y, down.bias, rows.weights, groups, s.backend)
+    if observer := probe.observer:
+        observer.forward(x, up, groups, s)
+        observer.forward(Tokens(activation.weighted(h, rows.weights)), down, groups, s)
+    return rows.combined(y, dtype, s), h
+
+
+def backward(
+    dy: Tokens,
+    x: Tokens | None,
+    h: Tensor,
+    rows: Rows,
+    up: Weight,
+    down: Weight,
+    activation: Activation,
+    wanted: Wanted,
+    dx_dtype: torch.dtype,
+    s: Settings,
+) -> Gradients:
+    """x is needed only for up's gradient. Each operand is dropped after its last use, to keep the peak low."""
+    groups, dy = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(dy)
+    dy_rowwise, dy_colwise = ops.quantize_tokens(
+        dy, groups, s.row, s.row if wanted.down else None, s.rounding, s.backend
+    )
+    da = products.dgrad(dy_rowwise, down, groups, h.dtype, s)
+    del dy_rowwise
+    if observer := probe.observer:
+        observer.backward(dy, down, groups, s, True, wanted.down)
+        observer.backward(Tokens(activation.gradient(da, h, rows.weights)), up, groups, s, wanted.x, wanted.up)
+
+    regions = s.row if wanted.x else None, s.row if wanted.up else None, s.tile if wanted.down else None
+    dh_rowwise, dh_colwise, a, dweights, dup_bias = ops.activate_backward(
+        da, h, activation, rows.weights, groups, regions, wanted.up_bias, s.rounding, s.backend
+    )
+    del da
+    dweights, ddown_bias = dweights if wanted.weights else None, None
+    if down.bias is not None and (wanted.down_bias or wanted.weights):
+        ddown_bias, dweights = ops.bias_gradients(dy, down.bias, rows.weights, groups, dweights, s.backend)
+    ddown = products.wgrad(dy_colwise, a, down, groups, s) if wanted.down else None
+    del a, dy_colwise
+
+    dx = rows.combined(products.dgrad(dh_rowwise, up, groups, h.dtype, s), dx_dtype, s) if wanted.x else None
+    del dh_rowwise
+    dup = None
+    if wanted.up:
+        assert x is not None
+        _, x_colwise = ops.quantize_tokens(rows.gathered(x), groups, None, s.tile, s.rounding, s.backend)
+        dup = products.wgrad(dh_colwise, x_colwise, up, groups, s)
+    return Gradients(dx, dweights, dup, dup_bias, ddown, ddown_bias if wanted.down_bias else None)
+
+
+def pack(h: Tensor, s: Settings) -> list[Tensor]:
+    """h as it is saved for backward: itself, or codes and scales. No GEMM reads those, so they are strict."""
+    if not s.saves_codes:
+        return [h]
+    return [part[0] for part in ops.quantize(h[None], Region.BLOCK, "rceil", s.backend)]
+
+
+def unpack(saved: Sequence[Tensor], dtype: torch.dtype, s: Settings) -> Tensor:
+    if not s.saves_codes:
+        return saved[0].contiguous()  # a saved-tensor hook may hand a tensor back in another layout
+    codes, scales = saved
+    return ops.dequantize(codes[None], scales[None], codes.shape[1], "e4m3", dtype, s.backend)[0]

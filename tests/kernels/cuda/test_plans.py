@@ -1,0 +1,211 @@
+"""Launch plans. Without a GPU, a stand-in for the driver reads each launch's arguments as the driver would."""
+
+import ctypes
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_mx
+from moe_mx import Config
+from moe_mx.kernels import ops, plans, registry
+from moe_mx.kernels.cuda import driver
+from tests.helpers import assert_same, dirty, layer_problem, problem, run, run_layer
+
+SHARED = Config("shared")
+
+
+class Map:
+    """A tensor map whose first word is its address."""
+
+    def __init__(self, _ptr=None):
+        self.words = (ctypes.c_uint64 * 16).from_address(_ptr) if _ptr else (ctypes.c_uint64 * 16)()
+
+    def getPtr(self):
+        return ctypes.addressof(self.words)
+
+
+class Driver:
+    CUtensorMap = Map
+
+    def __init__(self):
+        self.launches = []
+
+    def encode(self, tensor):
+        self.latest = Map()
+        self.latest.words[:2] = tensor.address, hash(tensor[1:]) % 2**64
+        return self.latest
+
+    def cuTensorMapReplaceAddress(self, tensor_map, address):
+        assert tensor_map.getPtr() % 64 == address % 16 == 0
+        tensor_map.words[0] = address
+        return (0,)
+
+    def cuLaunchKernel(self, function, *rest):
+        *shape, _, arguments, _ = rest
+        name, types = function
+        if isinstance(arguments, int):
+            places = zip((ctypes.c_uint64 * len(types)).from_address(arguments), types, strict=True)
+            values = [kind.from_address(place).value or 0 if kind else Map(place) for place, kind in places]
+        else:
+            values = [kind(value).value or 0 if kind else value for value, kind in zip(*arguments, strict=True)]
+        constants, addresses = [name, *shape], []
+        for value, kind in zip(values, types, strict=True):
+            (addresses if kind in (None, ctypes.c_void_p) else constants).append(value if kind else value.words[0])
+            constants += [] if kind else [value.words[1]]
+        self.launches.append((constants, addresses))
+        return (0,)
+
+    def __getattr__(self, name):
+        return lambda *args: (0,)
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    stand_in = Driver()
+
+    def load(entry, template, index):
+        types = driver.parameter_types(entry)
+        return (driver.instance_name(entry, template), types), types
+
+    for name, value in {"api": lambda: stand_in, "encode": stand_in.encode, "load": load, "_context": int}.items():
+        monkeypatch.setattr(driver, name, value)
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(ops, "arch_of", lambda device: "sm_90")
+    monkeypatch.setattr(plans, "_can_replay", lambda x: True)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    plans._entry.cache_clear()
+    yield stand_in
+    plans._entry.cache_clear()
+
+
+class Allocations(TorchDispatchMode):
+    """Counts inside our operators too."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "moe_mx":
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
+        self.count += op.overloadpacket.__name__ in plans.ALLOCATIONS
+        return op(*args, **kwargs or {})
+
+
+def launches_of(fake, step, given):
+    """Each launch's constants, and its addresses: as a place in an input or a result, or else as "scratch"."""
+    fake.launches.clear()
+    tensors = [*given, *step()]
+
+    def place(address):
+        inside = (i for i, x in enumerate(tensors) if 0 <= address - x.data_ptr() < x.nbytes)
+        return next(((i, address - tensors[i].data_ptr()) for i in inside), "scratch" if address else None)
+
+    return [(constants, list(map(place, addresses))) for constants, addresses in fake.launches], len(given)
+
+
+@pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
+def test_a_replay_launches_what_the_pass_would(fake, options):
+    def launches():
+        layer, *inputs = layer_problem(300, 136, 72, 4, 2, "cpu", SHARED, **options)
+        found, given = launches_of(fake, lambda: run_layer(layer, *inputs), [*inputs, *layer.parameters()])
+        # A freed buffer's memory may become a result's, so only the inputs can be told apart for sure.
+        return [
+            (constants, [p if p is None or (p != "scratch" and p[0] < given) else "own" for p in places])
+            for constants, places in found
+        ]
+
+    first, _, replayed = (launches() for _ in range(3))
+    assert replayed == first and len(first) > 15
+
+
+def test_a_step_makes_few_launches_and_allocations(fake):
+    inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
+    operands = problem([100, 60], 128, 128, "cpu")
+    for step, most_launches, most_allocations in [
+        (lambda: run_layer(*inputs), 20, 14),
+        (lambda: run(*operands, SHARED), 7, 8),
+    ]:
+        step(), step()
+        fake.launches.clear()
+        with Allocations() as allocations:
+            step()
+        assert 0 < len(fake.launches) <= most_launches and 0 < allocations.count <= most_allocations
+
+
+def test_buffers_share_scratch_only_while_their_lives_do_not_meet():
+    lives = [(5000, 0, 1), (3000, 1, 2), (4000, 2, 3), (100, 0, 3), (5000, 3, 3)]
+    offsets = plans._pack([plans._Buffer(0, *life) for life in lives])
+    for a, b in itertools.combinations(offsets, 2):
+        apart = offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]
+        assert apart or a.last < b.first or b.last < a.first
+    assert max(offsets[each] + each.size for each in offsets) < sum(size for size, _, _ in lives)
+
+
+def test_a_pass_that_runs_torch_or_reads_one_tensor_twice_gets_no_plan(fake):
+    runs = []
+
+    @plans.planned
+    def step(offs, other, use_torch):
+        runs.append(1)
+        return [ops.plan_groups(offs + 0 if use_torch else offs, 9, "cuda").chunks]
+
+    offs = torch.tensor([4, 9], dtype=torch.int32)
+    for args, expected in [((offs, None, False), 2), ((offs, None, True), 4), ((offs, offs, False), 4)]:
+        runs.clear()
+        for _ in range(4):
+            step(*args)
+        assert len(runs) == expected
+
+
+def test_plans_do_not_pile_up_with_token_counts(fake):
+    x, w, _, offs = problem([1], 16, 16, "cpu")
+    for rows in range(1, plans.MOST_PLANS + 20):
+        moe_mx.grouped_mm(x.expand(rows, -1), w, offs=offs, config=SHARED)
+    assert plans._entry.cache_info().currsize == plans.MOST_PLANS
+
+
+def test_a_replay_reports_its_kernels_and_yields_to_a_new_one(fake, monkeypatch):
+    x, w, _, offs = problem([5, 7], 16, 16, "cpu")
+    used = []
+    for _ in range(3):
+        moe_mx.kernels_used(reset=True)
+        moe_mx.grouped_mm(x, w, offs=offs, config=SHARED)
+        used.append({choice.kernel.name for choice in moe_mx.kernels_used()})
+    assert used[0] == used[2] and "cuda.plan_groups" in used[2]
+    monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
+    monkeypatch.setattr(registry, "_choices", dict(registry._choices))
+    calls = []
+    moe_mx.register_kernel("weights_gemm", "mine")(lambda *args: calls.append(1))
+    for _ in range(4):
+        moe_mx.grouped_mm(x, w, offs=offs, config=SHARED)
+    assert len(calls) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [50, 6000])
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [(Config(), {}), (Config("strict"), {}), (Config(saved="mxfp8"), {"activation": "gpt_oss", "bias": True})],
+)
+def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(tokens, config, options):
+    problems = [layer_problem(tokens, 264, 192, 5, 2, "cuda", config, **options) for _ in range(4)]
+    with registry.watching():
+        expected = [run_layer(*inputs) for inputs in problems]
+    torch.cuda.synchronize()
+
+    def repeat(inputs):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            results = [(dirty("cuda"), run_layer(*inputs))[1] for _ in range(4)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, right in zip(pool.map(repeat, problems), expected, strict=True):
+            for result in results:
+                assert_same(result, right)
+    with Allocations() as allocations:
+        run_layer(*problems[0])
+    assert allocations.count <= 14
