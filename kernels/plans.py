@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_mx.kernels import registry
-from moe_mx.kernels.operands import round_up
+from moe_mx.kernels.operands import Region, round_up
 
 Results = Sequence[Tensor | None]
 Pass = TypeVar("Pass", bound=Callable[..., Results])
@@ -28,6 +28,7 @@ MOST_PLANS = 256
 MOST_SCRATCH = 1 << 30  # a larger pass outlasts its Python, and peaks lower when it allocates as it goes
 ALIGNMENT = 1024
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_LEAVES, _SEQUENCES = frozenset((bool, str, torch.dtype, Region)), (tuple, list)  # spared the slow test for a tensor
 
 _recording = threading.Lock()  # torch keeps some state of its dispatch modes for the whole process
 
@@ -159,13 +160,15 @@ def _entry(key: Hashable) -> _Entry:
 def _describe(values: Sequence[Any], key: list[Hashable], tensors: list[Tensor], addresses: list[int]) -> None:
     """Adds to the key all that a kernel's wrapper may look at."""
     for value in values:
-        if isinstance(value, Tensor):
+        if value is None or type(value) in _LEAVES:
+            key.append(value)
+        elif isinstance(value, _SEQUENCES):
+            key.append(len(value))
+            _describe(value, key, tensors, addresses)
+        elif isinstance(value, Tensor):
             tensors.append(value)
             addresses.append(address := value.data_ptr())
             key += value.shape, value.stride(), value.dtype, address % 16
-        elif isinstance(value, tuple | list):
-            key.append(len(value))
-            _describe(value, key, tensors, addresses)
         else:
             key.append(value)
 

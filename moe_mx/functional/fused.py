@@ -204,6 +204,7 @@ class FusedMLP(torch.autograd.Function):
         call: Call,
     ) -> Tensor:
         up, down = call.up.having(up_master, up_bias), call.down.having(down_master, down_bias)
+        weights = None if weights is None else weights.float()  # here, the cast makes no autograd node
         training = call.grad_enabled and any(ctx.needs_input_grad)
         how = up.format, down.format, call.activation
         y, *made = forward_op(

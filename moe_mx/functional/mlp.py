@@ -90,7 +90,7 @@ def expert_mlp(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: 
     dtype = check_mlp(hidden, mlp)
     check_routing(hidden, top_k_index, top_k_weights)
     if why_unfused(mlp) is None:
-        return _fused(hidden, top_k_index, top_k_weights.float(), mlp, dtype)
+        return _fused(hidden, top_k_index, top_k_weights, mlp, dtype)
     backend = mlp.config.backend
     routing = route(top_k_index, mlp.up.shape[0], backend)
     # The mask gives an unused slot's weight a zero gradient, whatever its token's gradient holds.
@@ -109,9 +109,8 @@ def sorted_expert_mlp(rows: Tensor, offs: Tensor, row_weights: Tensor | None, ml
     checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)
     if row_weights is not None:
         checks.check_tensor("row_weights", row_weights, {"rows": rows.shape[0]}, device=rows.device)
-        row_weights = row_weights.float()
     if why_unfused(mlp) is None:
         return _fused(rows, offs, row_weights, mlp, dtype)
     if row_weights is not None:
-        row_weights = row_weights.masked_fill(torch.arange(rows.shape[0], device=rows.device) >= offs[-1], 0)
+        row_weights = row_weights.float().masked_fill(torch.arange(rows.shape[0], device=rows.device) >= offs[-1], 0)
     return _generic(rows, offs, row_weights, mlp, dtype)
