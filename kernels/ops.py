@@ -116,6 +116,33 @@ def weights_gemm(
     dispatch(request, a, w, rounding, groups, bias, out, backend)
 
 
+def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights, backend: str) -> None:
+    """Writes MXFP4 weights as e4m3 with one scale a tile. It leaves `out` alone for groups that have no rows.
+
+    codes: [E, rows, bytes], contiguous, as are scales and out. A tile's scale is its blocks' largest, less
+    `WIDENED_SHIFT`. Blocks within `WIDENED_RANGE` of that largest are exact, and the others round to nearest.
+    """
+    dispatch(_request("widen", codes, backend), codes, scales, groups, out)
+
+
+def to_rank(x: Operand | Tensor, factor: Tensor, groups: Groups, backend: str) -> Tensor:
+    """x[rows of e] @ factor[e].T, by chunks: [chunks, 128, rank] in the factor's dtype, zero where a chunk has no row.
+
+    x: rowwise tokens, or floats [rows, width], first rounded to that dtype; factor: [E, rank, width]. Any strides.
+    """
+    return dispatch(_request("to_rank", factor, backend), x, factor, groups)
+
+
+def from_rank(t: Tensor, factor: Tensor, groups: Groups, out: Tensor, backend: str) -> None:
+    """out[rows of e] += t[rows of e] @ factor[e], for a `t` from `to_rank`. out: [rows, width], contiguous."""
+    dispatch(_request("from_rank", out, backend), t, factor, groups, out)
+
+
+def rank_wgrad(t: Tensor, x: Operand | Tensor, width: int, groups: Groups, backend: str) -> Tensor:
+    """`groups.fill` + t[rows of e].T @ x[rows of e], for `to_rank`'s t and x. Returns [E, rank, width] in t's dtype."""
+    return dispatch(_request("rank_wgrad", t, backend), t, x, width, groups)
+
+
 def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool, backend: str) -> None:
     """out[e] = the sum over e's chunks c of a[c] @ b[c].T, or `groups.fill` if it has none.
 

@@ -16,6 +16,7 @@ from moe_mx.kernels.matrices import BLOCK_SCALES, MX_SCALES, NO_SCALES, TENSOR_S
 from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, RowWeights, StoredWeights, Tokens, ceil_div
 from moe_mx.kernels.reference import groups as reference_groups
 from moe_mx.kernels.reference import layer as reference_layer
+from moe_mx.kernels.reference import low_rank as reference_low_rank
 from moe_mx.kernels.reference import quantize as reference
 
 Arguments = dict[str, Any]
@@ -152,6 +153,39 @@ def weights_gemm(
     return args | {"w": w, "rounding": rounding}
 
 
+def widen(sizes: Sequence[int] = SIZES, rows: int = 144, depth: int = 160) -> Arguments:
+    codes, scales = reference.quantize(random(len(sizes), rows, depth), Region.BLOCK, "rceil", "e2m1")
+    tiles = len(sizes), ceil_div(rows, TILE), ceil_div(depth, TILE)
+    out = StoredWeights(_integers(256, *codes.shape[:2], 2 * codes.shape[2]).byte(), _integers(256, *tiles).byte())
+    return {"codes": codes, "scales": scales, "groups": _grouped(sizes, 0)[1], "out": out}
+
+
+def to_rank(
+    region: Region | None = Region.ROW,
+    sizes: Sequence[int] = SIZES,
+    width: int = 288,
+    rank: int = 16,
+    dtype: torch.dtype = BF16,
+) -> Arguments:
+    """Without a region, x is floats."""
+    x, groups = _grouped(sizes, width, dtype)
+    factor = random(len(sizes), rank, width, dtype=dtype) / 16
+    return {"x": _operands(x, groups, region)[0] if region else x, "factor": factor, "groups": groups}
+
+
+def from_rank(**options: Any) -> Arguments:
+    args = to_rank(**options)
+    factor, groups = args["factor"], args["groups"]
+    out = random(groups.rows, factor.shape[2], dtype=factor.dtype)
+    return {"t": reference_low_rank.to_rank(**args), "factor": factor, "groups": groups, "out": out}
+
+
+def rank_wgrad(region: Region | None = Region.ROW, **options: Any) -> Arguments:
+    args = to_rank(region, **options)
+    t, width = reference_low_rank.to_rank(**args), args["factor"].shape[2]
+    return {"t": t, "x": args["x"], "width": width, "groups": args["groups"]}
+
+
 def unquantized_wgrad(
     sizes: Sequence[int] = SIZES, rows: int = 144, cols: int = 272, dtype: torch.dtype = BF16, accumulate: bool = False
 ) -> Arguments:
@@ -284,6 +318,10 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     "to_blocked_groups": [to_blocked_groups, partial(to_blocked_groups, 1)],
     "grouped_gemm": _both_modes(grouped_gemm),
     "weights_gemm": [weights_gemm, partial(weights_gemm, scales=torch.float32, transposed=True)],
+    "widen": [widen],
+    "to_rank": [to_rank, partial(to_rank, Region.BLOCK)],
+    "from_rank": [from_rank],
+    "rank_wgrad": [rank_wgrad, partial(rank_wgrad, Region.BLOCK)],
     "grouped_wgrad": _both_modes(grouped_wgrad),
     "unquantized_wgrad": [unquantized_wgrad],
     "group_sums": [group_sums],

@@ -19,7 +19,16 @@ from moe_mx.kernels.registry import DRY_RUN, GLUE, DryRun, Kernel, KernelUnavail
 
 # These sum in an order of their own, and FP8 tensor cores keep about 14 bits. The rest must match bit for bit.
 PRODUCTS = ("grouped_gemm", "weights_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")
-SUMS = (*PRODUCTS, "group_sums", "activate_backward", "add_bias", "bias_gradients")
+SUMS = (
+    *PRODUCTS,
+    "group_sums",
+    "activate_backward",
+    "add_bias",
+    "bias_gradients",
+    "to_rank",
+    "from_rank",
+    "rank_wgrad",
+)
 TOLERANCE = 4e-3
 # These compute an exponential before they quantize, so a code may differ by one rounding step.
 ACTIVATIONS = ("activate", "activate_backward")

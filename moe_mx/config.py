@@ -26,6 +26,7 @@ class Config:
     wgrad: "high" computes the weight gradient from unquantized operands.
     backend: "auto" takes the best kernel that can run. Any other raises if it cannot.
     saved: "mxfp8" saves the fused layer's pre-activation for backward in MXFP8, at about half the bytes.
+    weights: "e2m1" rounds the weights to MXFP4 for forward and dgrad. Their gradient passes straight through.
     """
 
     scales: Literal["auto", "strict", "shared"] = "auto"
@@ -33,6 +34,7 @@ class Config:
     wgrad: Literal["mxfp8", "high"] = "mxfp8"
     backend: Literal["auto", "cuda", "triton", "torch"] = "auto"
     saved: Literal["high", "mxfp8"] = "high"
+    weights: Literal["e4m3", "e2m1"] = "e4m3"
 
     def __post_init__(self) -> None:
         check_choice("scales", self.scales, ("auto", "strict", "shared"))
@@ -40,6 +42,7 @@ class Config:
         check_choice("wgrad", self.wgrad, ("mxfp8", "high"))
         check_choice("backend", self.backend, BACKENDS)
         check_choice("saved", self.saved, ("high", "mxfp8"))
+        check_choice("weights", self.weights, ("e4m3", "e2m1"))
 
 
 DEFAULT = Config()
@@ -53,7 +56,7 @@ def config_or_default(config: Config | None) -> Config:
 
 def encode(config: Config) -> str:
     """A Config as a string, which a torch operator can take."""
-    return f"{config.scales},{config.rounding},{config.wgrad},{config.backend},{config.saved}"
+    return f"{config.scales},{config.rounding},{config.wgrad},{config.backend},{config.saved},{config.weights}"
 
 
 class Settings(NamedTuple):
@@ -65,11 +68,12 @@ class Settings(NamedTuple):
     high_wgrad: bool
     backend: str
     saves_codes: bool
+    weights: str  # the format that master weights are rounded to
 
 
 @functools.cache
 def resolve(encoded: str, device: torch.device) -> Settings:
-    scales, rounding, wgrad, backend, saved = encoded.split(",")
+    scales, rounding, wgrad, backend, saved, weights = encoded.split(",")
     shared = scales == "shared" or (scales == "auto" and arch_of(device) in SHARING_ARCHS)
     row, tile = (Region.ROW, Region.TILE) if shared else (Region.BLOCK, Region.BLOCK)
-    return Settings(row, tile, rounding, wgrad == "high", backend, saved == "mxfp8")
+    return Settings(row, tile, rounding, wgrad == "high", backend, saved == "mxfp8", weights)

@@ -10,7 +10,14 @@ from moe_mx.config import Settings
 from moe_mx.formats.reuse import reused
 from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Operand, Region, StoredWeights, ceil_div
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, ceil_div
+
+
+class LowRank(NamedTuple):
+    """An update `b @ a` of each expert's matrix, which is multiplied beside it and never added to it."""
+
+    a: Tensor  # floats [E, rank, in]; kernels read it without a copy if it is contiguous
+    b: Tensor  # [E, out, rank], in a's dtype; likewise if its transpose is
 
 
 class Weight(NamedTuple):
@@ -23,24 +30,28 @@ class Weight(NamedTuple):
     scales: Tensor | None = None  # one for each tile, e8m0 or float32, or e8m0 for each block of 32 along `in`
     format: str = "e4m3"  # of the codes; with a scale for each tile, always e4m3
     operand: Operand | None = None  # set by `oriented`
+    low_rank: LowRank | None = None
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor | None], format: str, main_grad: Tensor | None = None) -> "Weight":
         """The inverse of `tensors`."""
-        master, bias, codes, scales = tensors
-        return cls(master, bias, main_grad, codes, scales, format)
+        master, bias, codes, scales, *factors = tensors
+        return cls(master, bias, main_grad, codes, scales, format, None, LowRank(*factors) if factors else None)  # type: ignore[arg-type]
 
     def tensors(self, bias: bool = True) -> list[Tensor | None]:
         """What an operator reads, and autograd saves."""
-        return [self.master, self.bias if bias else None, self.codes, self.scales]
+        return [self.master, self.bias if bias else None, self.codes, self.scales, *(self.low_rank or ())]
 
     def rest(self) -> "Weight":
-        """All but the master and the bias, which an autograd Function must take as arguments of their own."""
+        """All but what gets a gradient, which an autograd Function must take as arguments of its own."""
         return Weight(None, None, self.main_grad, self.codes, self.scales, self.format)
 
-    def having(self, master: Tensor | None, bias: Tensor | None) -> "Weight":
+    def having(
+        self, master: Tensor | None, bias: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
+    ) -> "Weight":
         """The inverse of `rest`."""
-        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format)
+        low_rank = None if a is None or b is None else LowRank(a, b)
+        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format, None, low_rank)
 
     @property
     def data(self) -> Tensor:
@@ -51,8 +62,8 @@ class Weight(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        experts, out, width = self.data.shape
-        return experts, out, width if self.codes is None else width * 8 // FORMATS[self.format].bits
+        experts, out, width = (self.data if self.master is None else self.master).shape
+        return experts, out, width if self.master is not None else width * 8 // FORMATS[self.format].bits
 
     @property
     def by_tile(self) -> bool:
@@ -78,6 +89,25 @@ class Weight(NamedTuple):
             return StoredWeights(values.mT, None if scales is None else scales.mT)
         return StoredWeights(values, scales)
 
+    def widened(self, transposed: bool, groups: Groups, backend: str) -> StoredWeights:
+        """e2m1 codes as e4m3 with a scale for each tile, for the experts that have rows."""
+        assert self.codes is not None and self.scales is not None
+        experts, out, width = self.shape
+        values = self.codes.new_empty((experts, out, 2 * self.codes.shape[2]))
+        scales = self.codes.new_empty((experts, ceil_div(out, TILE), ceil_div(width, TILE)))
+        ops.widen(self.codes.contiguous(), self.scales.contiguous(), groups, StoredWeights(values, scales), backend)
+        return Weight(None, codes=values[..., :width], scales=scales).stored(transposed)
+
+    def needs_widening(self, s: Settings) -> bool:
+        return self.format == "e2m1" and s.tile is Region.TILE
+
+    def _in_mxfp4(self, s: Settings) -> "Weight":
+        def quantize() -> Operand:
+            return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, s.backend, "e2m1"), Region.BLOCK)
+
+        codes, scales, _ = reused(self.data, ("e2m1", s.rounding, s.backend), quantize) or quantize()
+        return self._replace(codes=codes, scales=scales, format="e2m1")
+
     def oriented(self, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
         """Ready for one pass: with a float32 bias, and with its operand if that exists before the GEMM runs.
 
@@ -89,13 +119,15 @@ class Weight(NamedTuple):
 
         operand = None
         if self.codes is None:
+            if s.weights == "e2m1":
+                return self._in_mxfp4(s).oriented(transposed, s, for_several)
             operand = reused(self.data, (transposed, s.tile, s.rounding, s.backend), quantize)
             operand = quantize() if operand is None and for_several else operand
-        elif not (self.by_tile or transposed):
+        elif not (self.by_tile or transposed or self.needs_widening(s)):
             # Under rceil, quantizing values that are MX already changes none but by sharing their scales.
             operand = self._blocks(s) if self.format == "e4m3" and s.tile is Region.BLOCK else quantize("rceil")
         bias = None if self.bias is None else self.bias.float().contiguous()
-        return Weight(self.master, bias, self.main_grad, self.codes, self.scales, self.format, operand)
+        return Weight(self.master, bias, self.main_grad, self.codes, self.scales, self.format, operand, self.low_rank)
 
     def _blocks(self, s: Settings) -> Operand:
         assert self.scales is not None

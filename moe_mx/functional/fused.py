@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_mx import checks
 from moe_mx.config import Settings, resolve
 from moe_mx.formats.weight import Weight
-from moe_mx.functional import engine, passes
+from moe_mx.functional import engine, low_rank, passes
 from moe_mx.functional.passes import Rows, Wanted
 from moe_mx.kernels import activations, ops
 from moe_mx.kernels.activations import Activation
@@ -126,7 +126,7 @@ def _backward(
     dtype: torch.dtype,
     dx_dtype: torch.dtype,
     config: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the `Gradients`."""
     s, want = resolve(config, dy.device), Wanted(*wanted)
     first, second = Weight.of(up, up_format, up_main_grad), Weight.of(down, down_format, down_main_grad)
@@ -154,8 +154,10 @@ def _backward_fake(
         dy.new_empty(dy.shape, dtype=dx_dtype) if wanted[0] else None,
         dy.new_empty(h[0].shape[0], dtype=torch.float32) if wanted[1] else None,
         *engine.empty_gradients(Weight.of(up, up_format, up_main_grad), *wanted[2:4]),
-        *engine.empty_gradients(Weight.of(down, down_format, down_main_grad), *wanted[4:]),
+        *engine.empty_gradients(Weight.of(down, down_format, down_main_grad), *wanted[4:6]),
     ]
+    for tensors, of_factors in zip((up, down), wanted[6:], strict=True):
+        results += low_rank.empty_gradients(Weight.of(tensors, up_format).low_rank if of_factors else None)
     return engine.tensors(results, dy)
 
 
@@ -202,9 +204,14 @@ class FusedMLP(torch.autograd.Function):
         down_master: Tensor | None,
         down_bias: Tensor | None,
         call: Call,
+        up_a: Tensor | None,
+        up_b: Tensor | None,
+        down_a: Tensor | None,
+        down_b: Tensor | None,
     ) -> Tensor:
-        up, down = call.up.having(up_master, up_bias), call.down.having(down_master, down_bias)
         weights = None if weights is None else weights.float()  # here, the cast makes no autograd node
+        up = call.up.having(up_master, up_bias, up_a, up_b)
+        down = call.down.having(down_master, down_bias, down_a, down_b)
         training = call.grad_enabled and any(ctx.needs_input_grad)
         how = up.format, down.format, call.activation
         y, *made = forward_op(
@@ -212,12 +219,13 @@ class FusedMLP(torch.autograd.Function):
         )
         if training:
             routed = call.ids_or_offs.ndim == 2
-            x_for_wgrad = x if ctx.needs_input_grad[2] else None
+            x_for_wgrad = x if ctx.needs_input_grad[2] or up_a is not None else None
             made = made if routed else [*made, call.ids_or_offs]
             ctx.save_for_backward(x_for_wgrad, weights, *up.tensors(bias=False), *down.tensors(), *made)
             # Every micro-batch writes to main_grad, so it must escape the version check on saved tensors.
             ctx.up_main_grad, ctx.down_main_grad = up.main_grad, down.main_grad
             ctx.how, ctx.dtype, ctx.x_dtype, ctx.config, ctx.routed = how, call.dtype, x.dtype, call.config, routed
+            ctx.counts = 4 if up_a is None else 6, 4 if down_a is None else 6
         return y
 
     @staticmethod
@@ -225,10 +233,12 @@ class FusedMLP(torch.autograd.Function):
         checks.refuse_double_backward()
         x, weights, *saved = ctx.saved_tensors
         parts = 4 if ctx.routed else 1
-        up, down, h, routing = saved[:4], saved[4:8], saved[8:-parts], saved[-parts:]
-        want = Wanted(*engine.wanted(ctx)[:6])
+        first, second = ctx.counts[0], sum(ctx.counts)
+        up, down, h, routing = saved[:first], saved[first:second], saved[second:-parts], saved[-parts:]
+        wanted = engine.wanted(ctx)
+        want = Wanted(*wanted[:6], wanted[7] or wanted[8], wanted[9] or wanted[10])  # type: ignore[call-arg]
         sums = engine.accumulator(ctx.up_main_grad), engine.accumulator(ctx.down_main_grad)
-        dx, dweights, dup, dup_bias, ddown, ddown_bias = backward_op(
+        dx, dweights, dup, dup_bias, ddown, ddown_bias, *dfactors = backward_op(
             dy, x, h, routing, weights, up, down, *sums, *ctx.how, list(want), ctx.dtype, ctx.x_dtype, ctx.config
         )
         return (
@@ -239,4 +249,5 @@ class FusedMLP(torch.autograd.Function):
             engine.weight_gradient(ctx, 4, ddown, down[0], ctx.down_main_grad, sums[1]) if want.down else None,
             ddown_bias if want.down_bias else None,
             None,
+            *(dfactors[i] if wanted[7 + i] else None for i in range(4)),
         )

@@ -10,6 +10,7 @@ from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.fused import Call, FusedMLP
+from moe_mx.functional.low_rank import AddLowRank
 from moe_mx.functional.projection import project
 from moe_mx.functional.routing import Combine, Gather, route
 from moe_mx.kernels.activations import SWIGLU, Activation
@@ -40,6 +41,12 @@ def _check_weight(name: str, w: Weight, shape: dict[str, int | None], device: to
         checks.check_shape(name, w.shape, shape)
     if w.bias is not None:
         checks.check_tensor(f"the bias of {name}", w.bias, {"experts": w.shape[0], "out": w.shape[1]}, device=device)
+    if w.low_rank:
+        (experts, out, width), (a, b) = w.shape, w.low_rank
+        checks.check_tensor(f"lora_A of {name}", a, {"experts": experts, "rank": None, "in": width}, device=device)
+        checks.check_tensor(
+            f"lora_B of {name}", b, {"experts": experts, "out": out, "rank": a.shape[1]}, (a.dtype,), device
+        )
     if w.main_grad is not None:
         checks.check_main_grad(w.main_grad, dict(zip(("experts", "out", "in"), w.shape, strict=True)), device)
 
@@ -74,14 +81,20 @@ def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, dtype: to
     up, down, activation, config = mlp
     assert isinstance(activation, Activation)
     call = Call(index, up.rest(), down.rest(), activation.encode(), dtype, encode(config), torch.is_grad_enabled())
-    return FusedMLP.apply(x, weights, up.master, up.bias, down.master, down.bias, call)
+    factors = *(up.low_rank or (None, None)), *(down.low_rank or (None, None))
+    return FusedMLP.apply(x, weights, up.master, up.bias, down.master, down.bias, call, *factors)
+
+
+def _project(x: Tensor, w: Weight, offs: Tensor, dtype: torch.dtype, config: Config) -> Tensor:
+    y = project(Tokens(x), w, offs, dtype, config)
+    return AddLowRank.apply(y, x, *w.low_rank, offs, config.backend) if w.low_rank else y
 
 
 def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype: torch.dtype) -> Tensor:
     rows = rows.to(dtype) if mlp.config.wgrad == "high" else rows
-    a = mlp.activation(project(Tokens(rows), mlp.up, offs, dtype, mlp.config))
+    a = mlp.activation(_project(rows, mlp.up, offs, dtype, mlp.config))
     checks.check_tensor("the activation's result", a, {"rows": rows.shape[0], "intermediate_size": mlp.down.shape[2]})
-    y = project(Tokens(a.to(dtype)), mlp.down, offs, dtype, mlp.config)
+    y = _project(a.to(dtype), mlp.down, offs, dtype, mlp.config)
     return y if weights is None else (y * weights[:, None]).to(dtype)
 
 

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from moe_mx.config import Settings
 from moe_mx.formats.weight import Weight
-from moe_mx.functional import probe, products
+from moe_mx.functional import low_rank, probe, products
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.operands import Region, Routing, RowWeights, Tokens
+
+NO_FACTORS: tuple[Tensor | None, Tensor | None] = None, None
 
 
 class Rows(NamedTuple):
@@ -51,6 +53,10 @@ class Gradients(NamedTuple):
     up_bias: Tensor | None  # float32
     down: Tensor | None
     down_bias: Tensor | None  # float32
+    up_a: Tensor | None  # these four are of the `LowRank` factors
+    up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
 
 
 class Wanted(NamedTuple):
@@ -62,6 +68,8 @@ class Wanted(NamedTuple):
     up_bias: bool
     down: bool
     down_bias: bool
+    up_factors: bool = False
+    down_factors: bool = False
 
 
 def forward(
@@ -71,8 +79,12 @@ def forward(
     groups, x = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(x)
     operand, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
     h = products.forward(operand, up, up.bias, groups, dtype, s)
+    if up.low_rank:
+        low_rank.forward(operand, up.low_rank, groups, h, s.backend)
     operand = ops.activate(h, activation, rows.weights, groups, s.row, s.rounding, s.backend)
     y = products.forward(operand, down, None, groups, dtype, s)
+    if down.low_rank:
+        low_rank.forward(operand, down.low_rank, groups, y, s.backend)
     del operand
     if down.bias is not None:
         ops.add_bias(y, down.bias, rows.weights, groups, s.backend)
@@ -94,18 +106,29 @@ def backward(
     dx_dtype: torch.dtype,
     s: Settings,
 ) -> Gradients:
-    """x is needed only for up's gradient. Each operand is dropped after its last use, to keep the peak low."""
+    """x is needed only for up's gradients. Each operand is dropped after its last use, to keep the peak low."""
     groups, dy = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(dy)
     dy_rowwise, dy_colwise = ops.quantize_tokens(
         dy, groups, s.row, s.row if wanted.down else None, s.rounding, s.backend
     )
     da = products.dgrad(dy_rowwise, down, groups, h.dtype, s)
+    ddown_factors = dup_factors = NO_FACTORS
+    if down.low_rank:
+        again = None
+        if wanted.down_factors:
+            again = ops.activate(h, activation, rows.weights, groups, s.row, s.rounding, s.backend)
+        ddown_factors = low_rank.backward(dy_rowwise, again, down.low_rank, groups, da, s.backend)
+        del again
     del dy_rowwise
     if observer := probe.observer:
         observer.backward(dy, down, groups, s, True, wanted.down)
         observer.backward(Tokens(activation.gradient(da, h, rows.weights)), up, groups, s, wanted.x, wanted.up)
 
-    regions = s.row if wanted.x else None, s.row if wanted.up else None, s.tile if wanted.down else None
+    regions = (
+        s.row if wanted.x or wanted.up_factors else None,
+        s.row if wanted.up else None,
+        s.tile if wanted.down else None,
+    )
     dh_rowwise, dh_colwise, a, dweights, dup_bias = ops.activate_backward(
         da, h, activation, rows.weights, groups, regions, wanted.up_bias, s.rounding, s.backend
     )
@@ -116,14 +139,24 @@ def backward(
     ddown = products.wgrad(dy_colwise, a, down, groups, s) if wanted.down else None
     del a, dy_colwise
 
-    dx = rows.combined(products.dgrad(dh_rowwise, up, groups, h.dtype, s), dx_dtype, s) if wanted.x else None
+    dx = products.dgrad(dh_rowwise, up, groups, h.dtype, s) if wanted.x else None
+    if up.low_rank and (wanted.x or wanted.up_factors):
+        again = None
+        if wanted.up_factors:
+            assert x is not None
+            again, _ = ops.quantize_tokens(rows.gathered(x), groups, s.row, None, s.rounding, s.backend)
+        dup_factors = low_rank.backward(dh_rowwise, again, up.low_rank, groups, dx, s.backend)
+        del again
     del dh_rowwise
+    dx = None if dx is None else rows.combined(dx, dx_dtype, s)
     dup = None
     if wanted.up:
         assert x is not None
         _, x_colwise = ops.quantize_tokens(rows.gathered(x), groups, None, s.tile, s.rounding, s.backend)
         dup = products.wgrad(dh_colwise, x_colwise, up, groups, s)
-    return Gradients(dx, dweights, dup, dup_bias, ddown, ddown_bias if wanted.down_bias else None)
+    return Gradients(
+        dx, dweights, dup, dup_bias, ddown, ddown_bias if wanted.down_bias else None, *dup_factors, *ddown_factors
+    )
 
 
 def pack(h: Tensor, s: Settings) -> list[Tensor]:

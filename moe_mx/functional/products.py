@@ -15,7 +15,8 @@ def _multiply(
     assert a is not None
     out = a.codes.new_empty((groups.rows, w.shape[2 if transposed else 1]), dtype=dtype)
     if w.operand is None:
-        ops.weights_gemm(a, w.stored(transposed), s.rounding, groups, bias, out, s.backend)
+        stored = w.widened(transposed, groups, s.backend) if w.needs_widening(s) else w.stored(transposed)
+        ops.weights_gemm(a, stored, s.rounding, groups, bias, out, s.backend)
     else:
         ops.grouped_gemm(a, w.operand, groups, bias, out, s.backend)
     return out

@@ -11,6 +11,7 @@ from moe_mx.config import Config, config_or_default
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels.activations import NAMED, SWIGLU, Activation
+from moe_mx.nn.stored import config_for, weight_of
 
 
 def init_projection(weight: Tensor) -> None:
@@ -105,15 +106,18 @@ class Experts(nn.Module):
                 nn.init.zeros_(getattr(self, f"{name}_bias"))
 
     def _weight(self, name: str) -> Weight:
-        master, bias = getattr(self, name), getattr(self, f"{name}_bias") if self.has_bias else None
-        if not (self.use_main_grad and master.requires_grad and torch.is_grad_enabled()):
-            return Weight(master, bias)
+        weight = weight_of(self, name, self.has_bias, transposed=False)
+        master = weight.master
+        if not (self.use_main_grad and master is not None and master.requires_grad and torch.is_grad_enabled()):
+            return weight
         if getattr(master, "main_grad", None) is None:
             raise ValueError(f"use_main_grad is set, but {name} has no main_grad: give it a float32 tensor of zeros")
-        return Weight(master, bias, master.main_grad)
+        return weight._replace(main_grad=master.main_grad)  # type: ignore[attr-defined]
 
     def mlp(self) -> MLP:
-        return MLP(self._weight(self.up_name), self._weight("down_proj"), self.activation, self.config)
+        return MLP(
+            self._weight(self.up_name), self._weight("down_proj"), self.activation, config_for(self, self.config)
+        )
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """hidden: [tokens, H]; top_k_index and top_k_weights: [tokens, k]. Returns [tokens, H].

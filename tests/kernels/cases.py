@@ -163,6 +163,22 @@ for name, form in [
 case(p.weights_gemm, "bad offsets", sizes=BAD)
 case(p.weights_gemm, "strict", regions=STRICT, depth=160)
 case(p.weights_gemm, "strict codes", regions=STRICT, depth=160, scales=torch.uint8)
+case(p.weights_gemm, "strict float scales", regions=STRICT, depth=160, scales=F32, transposed=True)
+case(p.weights_gemm, "float scales and bad offsets", sizes=BAD, depth=160, scales=F32)
+
+case(p.widen, "odd", rows=37, depth=75)
+case(
+    p.widen, "wide range", {"scales": lambda scales: torch.arange(scales.numel()).view(scales.shape).byte() % 19 + 120}
+)
+case(p.widen, "least scales", {"scales": lambda scales: scales % 4})
+case(p.widen, "NaN scales", {"scales": lambda scales: scales.index_fill(1, torch.tensor([130]), 255)})
+
+for problem in (p.to_rank, p.from_rank, p.rank_wgrad):
+    case(problem, "ragged", sizes=RAGGED, width=128, rank=8, dtype=F16)
+    case(problem, "odd floats", region=None, width=75, rank=3, dtype=F32)
+    case(problem, "high rank", region=BLOCK, width=160, rank=72)
+    case(problem, "bad offsets", sizes=BAD)
+case(p.to_rank, "strided", {"x": transposed, "factor": transposed}, region=None)
 
 case(p.unquantized_wgrad, "odd", {"a": transposed, "b": scattered}, rows=75, cols=37, dtype=F32, accumulate=True)
 case(p.unquantized_wgrad, "mixed", {"a": lambda a: a.float(), "out": transposed}, rows=32, cols=48, dtype=F16)

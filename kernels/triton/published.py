@@ -1,0 +1,43 @@
+"""Launches the kernels for weights as they are published."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from moe_mx.kernels.operands import TILE, Groups, Operand, StoredWeights, ceil_div
+from moe_mx.kernels.ops import FLOAT_SCALES
+from moe_mx.kernels.registry import SHARED
+from moe_mx.kernels.triton.runtime import ARCHS, FP8_ARCHS, launch, register
+
+
+def weights_gemm(
+    method: str,
+    a: Operand,
+    w: StoredWeights,
+    rounding: str,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    backend: str,
+) -> None:
+    assert w.scales is not None
+    (rows, cols), height = out.shape, 128 if method == "fp8" else 64
+    count = (groups.num_chunks + 1) * (TILE // height) * ceil_div(cols, TILE)
+    operands = a.codes, a.scales, w.values, w.values.stride(), w.scales, w.scales.stride()
+    sizes = groups.num_groups, groups.num_chunks, rows, cols, w.values.shape[2]
+    args = *operands, *groups[:4], bias, out, *sizes, method, height
+    launch("published.weights_gemm", count, out.device, *args, num_warps=8, num_stages=2)
+
+
+for _method, _priority, _archs, _needs in (("fp8", 11, FP8_ARCHS, (SHARED,)), ("bf16", 10, ARCHS, ())):
+    register("weights_gemm", _priority, _archs, name=f"triton.weights_gemm_{_method}", needs=(FLOAT_SCALES, *_needs))(
+        functools.partial(weights_gemm, _method)
+    )
+
+
+@register("widen")
+def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights) -> None:
+    assert out.scales is not None
+    args = codes, scales, groups.starts, out.values.view(torch.int16), out.scales, *codes.shape[1:]
+    launch("published.widen", out.scales.numel(), codes.device, *args, num_warps=8)

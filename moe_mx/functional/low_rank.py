@@ -1,0 +1,89 @@
+"""The low-rank path of a projection. With t = x a^T for each expert:
+
+    y += t b^T        dt = dy b        dx += dt a        da = dt^T x        db = dy^T t
+
+x and dy are rowwise operands in the fused MLP, and floats on the generic route. Backward computes t again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_mx import checks
+from moe_mx.formats.weight import LowRank
+from moe_mx.functional import engine
+from moe_mx.kernels import ops
+from moe_mx.kernels.operands import Groups, Operand
+from moe_mx.library import define
+
+Wide = Operand | Tensor | None
+
+
+def forward(x: Wide, factors: LowRank, groups: Groups, y: Tensor, backend: str) -> None:
+    assert x is not None
+    ops.from_rank(ops.to_rank(x, factors.a, groups, backend), factors.b.mT, groups, y, backend)
+
+
+def backward(
+    dy: Wide, x: Wide, factors: LowRank, groups: Groups, dx: Tensor | None, backend: str
+) -> tuple[Tensor | None, Tensor | None]:
+    """Adds to dx if it is given, and returns da and db if x is."""
+    assert dy is not None
+    a, b = factors
+    dt = ops.to_rank(dy, b.mT, groups, backend)
+    if dx is not None:
+        ops.from_rank(dt, a, groups, dx, backend)
+    if x is None:
+        return None, None
+    db = ops.rank_wgrad(ops.to_rank(x, a, groups, backend), dy, b.shape[1], groups, backend)
+    return ops.rank_wgrad(dt, x, a.shape[2], groups, backend), db.mT
+
+
+def empty_gradients(factors: LowRank | None) -> list[Tensor | None]:
+    """For a fake operator."""
+    if factors is None:
+        return [None, None]
+    return [factors.a.new_empty(factors.a.shape), factors.b.new_empty(factors.b.mT.shape).mT]
+
+
+def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, backend: str) -> Tensor:
+    y = y.clone(memory_format=torch.contiguous_format)
+    forward(x, LowRank(a, b), ops.plan_groups(offs.contiguous(), len(x), backend), y, backend)
+    return y
+
+
+def _add_fake(y: Tensor, *_: Any) -> Tensor:
+    return y.new_empty(y.shape)
+
+
+def _add_backward(
+    dy: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, want_dx: bool, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx, groups = x.new_zeros(x.shape) if want_dx else None, ops.plan_groups(offs.contiguous(), len(x), backend)
+    return engine.tensors([dx, *backward(dy, x, LowRank(a, b), groups, dx, backend)], dy)
+
+
+def _add_backward_fake(dy: Tensor, x: Tensor, a: Tensor, b: Tensor, _: Tensor, want_dx: bool, __: str) -> Any:
+    return engine.tensors([x.new_empty(x.shape) if want_dx else None, *empty_gradients(LowRank(a, b))], dy)
+
+
+add_op = define("_add_low_rank", _add, _add_fake)
+add_backward_op = define("_add_low_rank_backward", _add_backward, _add_backward_fake)
+
+
+class AddLowRank(torch.autograd.Function):
+    """y + (x a^T) b^T, for rows that are grouped by `offs`."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(x, a, b, offs)
+        ctx.backend = backend
+        return add_op(y, x, a, b, offs, backend)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        checks.refuse_double_backward()
+        want_dx = ctx.needs_input_grad[1]
+        dx, da, db = add_backward_op(dy, *ctx.saved_tensors, want_dx, ctx.backend)
+        return dy, dx if want_dx else None, da, db, None, None

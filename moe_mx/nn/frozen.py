@@ -1,0 +1,153 @@
+"""Experts that hold codes in place of floats.
+
+A projection's parameter holds its codes, [E, out, in] whatever the module's own layout, and `<name>_scales` holds its
+scales. Both are plain integer tensors, so casts of the model pass them by, and whatever moves, shards or saves
+parameters takes them along. float32 scales are kept as their bits.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_mx.formats.codes import Codes
+from moe_mx.formats.weight import LowRank
+from moe_mx.kernels.operands import TILE, round_up
+from moe_mx.nn.old_fsdp import allow_integer_parameters
+
+PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """What the tensors of a quantized module do not say."""
+
+    format: str
+    shapes: Mapping[str, tuple[int, ...]]  # [E, out, in] of each projection's floats
+    dtype: torch.dtype  # of those floats
+    transposed: bool  # the module kept its floats as [E, in, out]
+    # Files scale gate and up apart. Where a tile would hold rows of both, zeros pad each to whole tiles.
+    padded: bool = False
+    exact_in_tiles: bool = True  # if not, the module runs with strict scales
+
+    @property
+    def intermediate(self) -> int:
+        return self.shapes["down_proj"][2]
+
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        experts, rows, depth = self.shapes[name]
+        size = round_up(self.intermediate, TILE) if self.padded else None
+        return (experts, rows, size or depth) if name == "down_proj" else (experts, 2 * size if size else rows, depth)
+
+    def pad(self, x: Tensor, dim: int) -> Tensor:
+        """Pads a dimension that spans the intermediate size, once or twice."""
+        if not self.padded:
+            return x
+        x = x.movedim(dim, -1).unflatten(-1, (-1, self.intermediate))
+        return F.pad(x, (0, -self.intermediate % TILE)).flatten(-2).movedim(-1, dim)
+
+    def pad_factors(self, name: str, factors: LowRank) -> LowRank:
+        a, b = factors
+        return LowRank(self.pad(a, 2), b) if name == "down_proj" else LowRank(a, self.pad(b, 1))
+
+    def unpad(self, name: str, w: Tensor) -> Tensor:
+        """A projection's [E, out, in], from its stored shape."""
+        if not self.padded:
+            return w
+        if name == "down_proj":
+            return w[..., : self.intermediate]
+        return w.unflatten(1, (2, -1))[:, :, : self.intermediate].flatten(1, 2)
+
+
+def frozen_of(module: nn.Module) -> Frozen | None:
+    return getattr(module, "moe_mx_frozen", None)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return "moe_mx_frozen" in vars(module)
+
+
+def describe(module: Any) -> str:
+    frozen = module.moe_mx_frozen
+    strict = "" if frozen.exact_in_tiles else " under strict scales, since shared ones cannot hold their range"
+    return f"frozen {frozen.format} codes{strict}"
+
+
+def projections(module: nn.Module) -> list[str]:
+    return [name for name in PROJECTIONS if name in module._parameters]
+
+
+def codes_of(module: Any, name: str) -> Codes:
+    scales = getattr(module, f"{name}_scales")
+    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
+    return Codes(getattr(module, name), scales, module.moe_mx_frozen.format)
+
+
+def parameters_of(codes: Codes) -> tuple[nn.Parameter, nn.Parameter]:
+    scales = codes.scales.view(torch.int32) if codes.scales.is_floating_point() else codes.scales
+    return nn.Parameter(codes.codes, requires_grad=False), nn.Parameter(scales, requires_grad=False)
+
+
+def freeze(module: Any, frozen: Frozen, parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]]) -> None:
+    """Replaces the floats of each projection by its codes and scales."""
+    allow_integer_parameters()
+    for name, (codes, scales) in parameters.items():
+        module.register_parameter(name, codes)
+        module.register_parameter(f"{name}_scales", scales)
+        if (bias := getattr(module, f"{name}_bias", None)) is not None:
+            bias.requires_grad_(False)
+    module.moe_mx_frozen = frozen
+    if _after_loading not in module._load_state_dict_post_hooks.values():
+        module.register_load_state_dict_pre_hook(_before_loading)
+        module.register_load_state_dict_post_hook(_after_loading)
+    measure_range(module)
+
+
+def thaw(module: Any) -> None:
+    """Replaces the codes by their values, in the module's own layout and dtype."""
+    frozen = module.moe_mx_frozen
+    values = {name: frozen.unpad(name, codes_of(module, name).values(frozen.dtype)) for name in frozen.shapes}
+    for name, w in values.items():
+        setattr(module, name, nn.Parameter((w.mT if frozen.transposed else w).contiguous(), requires_grad=False))
+        delattr(module, f"{name}_scales")
+    del module.moe_mx_frozen
+
+
+def measure_range(module: Any) -> None:
+    """Records whether shared scales can hold the module's values. Whoever writes its codes calls this."""
+    frozen = module.moe_mx_frozen
+    if frozen.format == "e2m1":
+        exact = [_exact_on_all_ranks(codes_of(module, name)) for name in frozen.shapes]
+        module.moe_mx_frozen = dataclasses.replace(frozen, exact_in_tiles=all(exact))
+
+
+def _exact_on_all_ranks(stored: Any) -> bool:
+    mesh = getattr(stored.codes, "device_mesh", None)
+    if mesh is None:
+        return stored.exact_in_tiles()
+    local = Codes(stored.codes.to_local(), stored.scales.to_local(), stored.format)
+    exact = local.scales.new_tensor(local.exact_in_tiles())
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(exact, torch.distributed.ReduceOp.MIN, group)
+    return bool(exact)
+
+
+def _before_loading(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """`load_state_dict` would cast floats to bytes, and one kind of scales to the other, without a word."""
+    for name in projections(module) if is_frozen(module) else ():
+        for key in (name, f"{name}_scales"):
+            given, own = state.get(prefix + key), getattr(module, key)
+            if given is not None and given.dtype != own.dtype:
+                raise ValueError(
+                    f"{prefix}{key} has dtype {given.dtype} in the state_dict, but must be {own.dtype}, as these "
+                    "experts are quantized. Load floats before quantize_experts, and codes into a model that was "
+                    "quantized or loaded the way theirs was."
+                )
+
+
+def _after_loading(module: nn.Module, _: object) -> None:
+    if is_frozen(module):
+        measure_range(module)

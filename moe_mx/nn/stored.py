@@ -1,0 +1,36 @@
+"""The `Weight` that an experts module holds at this moment: floats or codes, and any low-rank update."""
+
+import dataclasses
+from typing import Any
+
+from moe_mx.config import Config
+from moe_mx.formats.weight import Weight
+from moe_mx.nn.frozen import codes_of, frozen_of
+
+# While an adapter's wrapper calls a module, the module has a `LowRank` under this prefix and the projection's name.
+LOW_RANK = "moe_mx_low_rank_"
+
+
+def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weight:
+    """transposed: the module keeps floats as [E, in, out]."""
+    bias, low_rank = getattr(module, f"{name}_bias") if has_bias else None, getattr(module, LOW_RANK + name, None)
+    frozen = frozen_of(module)
+    if frozen is None:
+        master = getattr(module, name)
+        return Weight(master.mT if transposed else master, bias, low_rank=low_rank)
+    if name not in module._parameters:
+        raise RuntimeError(
+            f"{name} holds quantized codes, but something has parametrized it as if it held floats. Use PEFT's own "
+            "LoRA, or keep these experts in floats."
+        )
+    if frozen.padded:
+        bias = bias if bias is None or name == "down_proj" else frozen.pad(bias, 1)
+        low_rank = low_rank and frozen.pad_factors(name, low_rank)
+    codes, scales, format = codes_of(module, name)
+    return Weight(None, bias, None, codes, scales, format, None, low_rank)
+
+
+def config_for(module: Any, config: Config) -> Config:
+    """Strict scales for codes that shared ones would round."""
+    frozen = frozen_of(module)
+    return config if frozen is None or frozen.exact_in_tiles else dataclasses.replace(config, scales="strict")
