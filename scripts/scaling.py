@@ -44,8 +44,9 @@ def copies(experts: int, k: int, ep: int) -> float:
 
 def bytes_of_a_copy(hidden: int, k: int, quantized: bool) -> int:
     """Over all four all-to-alls."""
-    out = hidden + math.ceil(hidden / 32) if quantized else 2 * hidden
-    return 2 * (out + 2 * hidden) + 10 * k
+    values, scales = (hidden, math.ceil(hidden / 32)) if quantized else (2 * hidden, 0)
+    rows = (values, scales + 6 * k, 2 * hidden, values, scales, 2 * hidden, 4 * k)
+    return sum(16 * math.ceil(row / 16) for row in rows)
 
 
 def link_ms(traffic: float, ep: int, links: Links) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode
+from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.fused import Call, FusedMLP
 from moe_mx.functional.low_rank import AddLowRank
@@ -77,6 +78,10 @@ def check_routing(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) ->
     checks.check_size("the number of slots in top_k_index", tokens * k, 0, checks.MAX_ROWS)
 
 
+def _gathered(mlp: MLP) -> MLP:
+    return MLP(with_codes(mlp.up), with_codes(mlp.down), mlp.activation, mlp.config)
+
+
 def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, dtype: torch.dtype) -> Tensor:
     up, down, activation, config = mlp
     assert isinstance(activation, Activation)
@@ -100,6 +105,7 @@ def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype
 
 def expert_mlp(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: MLP) -> Tensor:
     """`Experts.forward` on any weights."""
+    mlp = _gathered(mlp)
     dtype = check_mlp(hidden, mlp)
     check_routing(hidden, top_k_index, top_k_weights)
     if why_unfused(mlp) is None:
@@ -117,6 +123,7 @@ def sorted_expert_mlp(rows: Tensor, offs: Tensor, row_weights: Tensor | None, ml
 
     row_weights: [M], which multiply the results.
     """
+    mlp = _gathered(mlp)
     dtype = check_mlp(rows, mlp)
     checks.check_size("the number of rows", rows.shape[0], 0, checks.MAX_ROWS)
     checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)

@@ -112,14 +112,23 @@ class MoE(nn.Module):
             top_k_index = _for_each_token("top_k_index", top_k_index, hidden, (k,), (torch.int64, torch.int32)).long()
 
         index, weights, _ = self.router(x, mask, top_k_index, hidden.shape[-2] if hidden.ndim > 1 else 1)
-        y = self.experts(x, index, weights)
+        shared: list[Tensor] = []
+
+        def run_shared_expert() -> None:
+            if self.shared_expert is not None:
+                ids = index.new_zeros(x.shape[0], 1) if mask is None else (~mask[:, None]).long()
+                shared.append(self.shared_expert(x, ids, weights.new_ones(x.shape[0], 1)))
+
+        # Sharded experts run it while their tokens travel.
+        if self.shared_expert is not None and getattr(self.experts.forward, "takes_meanwhile", False):
+            y = self.experts(x, index, weights, meanwhile=run_shared_expert)
+        else:
+            y = self.experts(x, index, weights)
+            run_shared_expert()
         # The count of the load rides on the router's gradient, unless it has none.
         if self.training and y.requires_grad and not weights.requires_grad:
             y = self._balancer().count_on_backward(y, index)
-        if self.shared_expert is not None:
-            index = index.new_zeros(x.shape[0], 1) if mask is None else (~mask[:, None]).long()
-            y = y + self.shared_expert(x, index, weights.new_ones(x.shape[0], 1))
-        return y.view(hidden.shape)
+        return (y + shared[0] if shared else y).view(hidden.shape)
 
     def _balancer(self) -> Balancer:
         """The router, inside whatever wraps it. PEFT puts a copy that it trains after the original."""

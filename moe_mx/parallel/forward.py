@@ -1,117 +1,156 @@
-"""The forward of an experts module whose parameters are sharded."""
+"""The forward of an experts module whose parameters are sharded: plan, send, compute, and bring the results back."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
 from moe_mx import checks
-from moe_mx.config import DEFAULT, Config, encode, resolve
-from moe_mx.functional.mlp import check_routing, why_unfused
-from moe_mx.integrations.adapter import is_transposed
-from moe_mx.integrations.conversion import runs_in_mxfp8
-from moe_mx.kernels.activations import SWIGLU
+from moe_mx.config import DEFAULT, encode
+from moe_mx.functional.mlp import MLP, check_mlp, check_routing, expert_mlp, why_unfused
 from moe_mx.nn.experts import Experts
-from moe_mx.nn.reading import mlp_of
-from moe_mx.parallel.fused import Options, ShardedFusedExperts
-from moe_mx.parallel.plan import Placement, announce_failure, make_plan
+from moe_mx.parallel import wire
+from moe_mx.parallel.agreement import check_same
+from moe_mx.parallel.exact import announce_failure, exact_plan
+from moe_mx.parallel.fixed import fixed_plan
+from moe_mx.parallel.fused import run_fused
+from moe_mx.parallel.local import local_mlp, only_local
+from moe_mx.parallel.plan import Placement, Plan
 from moe_mx.parallel.unfused import run_unfused
 
-
-def config_of(module: Any) -> Config | None:
-    """None for experts that are not known to run in MXFP8."""
-    if isinstance(module, Experts):
-        return module.config if type(module).forward is Experts.forward else None
-    return getattr(module, "moe_mx_config", DEFAULT) if runs_in_mxfp8(module) else None
+Meanwhile = Callable[[], object] | None
 
 
-def is_fused(module: nn.Module) -> bool:
-    """Whether the module, unsharded, runs as the fused layer."""
-    if isinstance(module, Experts):
-        plain = module.activation == SWIGLU and not module.has_bias
-        return plain and (config := config_of(module)) is not None and config.wgrad == "mxfp8"
-    mlp = mlp_of(module)
-    return mlp is not None and not why_unfused(mlp) and mlp.activation == SWIGLU and mlp.up.bias is None
+def exchange_obstacle(mlp: MLP | None, chunks: int, capacity: float | None) -> str | None:
+    """Why these experts cannot take these options."""
+    if chunks > 1 and (reason := "they do not run in MXFP8" if mlp is None else why_unfused(mlp)):
+        return f"chunks is {chunks}, but must be 1 for experts that are not fused, and {reason}"
+    if capacity is not None and mlp is None:
+        return f"capacity is {capacity}, but must be None for experts with a forward of their own: call convert first"
+    return None
 
 
-def _local(tensor: Tensor) -> Tensor:
-    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-    return local.flatten(1, 2) if local.ndim == 4 else local
+class Call(NamedTuple):
+    """A call's arguments, checked."""
+
+    x: Tensor
+    k: int
+    weights: Tensor  # float32
+    mlp: MLP | None  # this rank's
+    encoding: wire.Encoding
+
+    @property
+    def backend(self) -> str:
+        return DEFAULT.backend if self.mlp is None else self.mlp.config.backend
 
 
 @dataclass(eq=False)
 class ShardedForward:
     """Takes the place of `module.forward`."""
 
+    takes_meanwhile: ClassVar[bool] = True
+
     module: nn.Module
     placement: Placement
     wire: str
+    capacity: float | None
     layer: int  # the same number on every rank
+    # The least capacity that would have held every call since `capacity_needed`, of each kind of exchange.
+    needed_on_device: Tensor
+    needed_on_host: float = 0.0
+    called: bool = False
 
-    def _local_module(self) -> Any:
-        """A stand-in for the module that has only this rank's experts, as plain tensors."""
-        parameters: dict[str, Any] = {}
-        for name, parameter in self.module.named_parameters():
-            parameters[name] = _local(parameter)
-            main_grad = getattr(parameter, "main_grad", None)
-            if main_grad is not None and getattr(self.module, "use_main_grad", False):
-                # Left attached, the DTensor would turn the gradient that it does not get into zeros.
-                parameters[name] = parameters[name].detach().requires_grad_(parameter.requires_grad)
-                parameters[name].main_grad = _local(main_grad)
-        local = object.__new__(type(self.module))
-        vars(local).update(vars(self.module), _parameters=parameters, num_experts=self.placement.local_experts)
-        del local.forward
-        return local
-
-    def _check(self, local: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> torch.dtype:
-        """Returns the dtype that the experts compute in."""
-        down = local.down_proj
-        shape = {"tokens": None, "hidden_size": down.shape[2 if is_transposed(local) else 1]}
-        checks.check_tensor("hidden", hidden, shape, device=down.device)
-        check_routing(hidden, index, weights)
-        if self.placement.chunks > 1 and not is_fused(local):
-            raise ValueError(f"chunks is {self.placement.chunks}, but must be 1 for experts that are not fused")
-        if not isinstance(local, Experts):
-            return checks.compute_dtype(down, "down_proj", {})
-        for weight in local.mlp()[:2]:
-            if weight.main_grad is not None:
-                shape = dict(zip(("local experts", "out", "in"), weight.shape, strict=True))
-                checks.check_main_grad(weight.main_grad, shape, down.device)
-        return checks.compute_dtype(hidden, "hidden", dict(local.named_parameters()) if config_of(local) else {})
+    def __call__(
+        self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, meanwhile: Meanwhile = None
+    ) -> Tensor:
+        """meanwhile: work that needs no expert. It runs while the tokens travel, and so does its backward pass."""
+        run = self._exact if self.capacity is None else self._fixed
+        y = run(hidden, top_k_index, top_k_weights, meanwhile)
+        return y if isinstance(self.module, Experts) else y.to(hidden.dtype)
 
     # Message sizes depend on the data, so the compiler stops here.
     @torch.compiler.disable
-    def __call__(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        local = self._local_module()
-        device, config = local.down_proj.device, config_of(local)
+    def _exact(self, hidden: Tensor, index: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         try:
-            dtype = self._check(local, hidden, top_k_index, top_k_weights)
-            mlp = mlp_of(local) if is_fused(local) else None
+            call = self._check(hidden, index, weights)
         except (TypeError, ValueError) as error:
-            announce_failure(error, self.placement, device)
-        settings, training = resolve(encode(config or DEFAULT), device), torch.is_grad_enabled()
-        auto = config is not None and config.wgrad == "mxfp8"
-        quantized = settings if self.wire == "mxfp8" or (self.wire == "auto" and auto) else None
-        call = {
-            "the layer": self.layer,
-            "k": top_k_index.shape[1],
-            "the dtype": dtype,
-            "config": config,
-            "torch.is_grad_enabled()": training,
-            "the parameters' requires_grad": [p.requires_grad for p in local._parameters.values()],
-        }
-        wanted = training and hidden.requires_grad, training and top_k_weights.requires_grad
-        plan, ids, wanted = make_plan(top_k_index, self.placement, call, wanted, settings.backend)
+            announce_failure(error, self.placement, self.needed_on_device.device)
+        training = torch.is_grad_enabled()
+        wanted = training and call.x.requires_grad, training and call.weights.requires_grad
+        plan, ids, wanted, needed = exact_plan(index, self.placement, self._facts(call), wanted, call.backend)
+        self.needed_on_host = max(self.needed_on_host, needed)
         # A gradient that one rank needs is computed by all.
         x, weights = (
-            t.detach().requires_grad_() if needed and not t.requires_grad else t
-            for t, needed in zip((hidden, top_k_weights.float().contiguous()), wanted, strict=True)
+            t.detach().requires_grad_() if want and not t.requires_grad else t
+            for t, want in zip((call.x, call.weights), wanted, strict=True)
         )
-        if mlp is None:
-            y = run_unfused(local.forward, x, weights, ids, plan, quantized, dtype)
-        else:
-            options = Options(settings, quantized, dtype, (mlp.up.main_grad, mlp.down.main_grad))
-            y = ShardedFusedExperts.apply(x, weights, mlp.up.master, mlp.down.master, ids, plan, options)
-        return y if isinstance(local, Experts) else y.to(hidden.dtype)
+        return self._exchange(call._replace(x=x, weights=weights), plan, ids, meanwhile)
+
+    def _fixed(self, hidden: Tensor, index: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
+        assert self.capacity is not None
+        call = self._check(hidden, index, weights)
+        if not (
+            torch.compiler.is_compiling()
+            or self.called
+            or (hidden.is_cuda and torch.cuda.is_current_stream_capturing())
+        ):
+            sizes = {
+                "the number of tokens": len(hidden),
+                "requires_grad": (hidden.requires_grad, weights.requires_grad),
+            }
+            check_same("a call of experts with a capacity", self._facts(call) | sizes, self.placement.group)
+            self.called = True
+        plan, ids, needed = fixed_plan(index, self.placement, self.capacity, call.backend)
+        self.needed_on_device.clamp_(min=needed)
+        return self._exchange(call, plan, ids, meanwhile)
+
+    def _exchange(self, call: Call, plan: Plan, ids: Tensor, meanwhile: Meanwhile) -> Tensor:
+        on_their_way = wire.send(call.x, call.weights, ids, plan, call.encoding)
+        if meanwhile is not None:
+            meanwhile()
+        if call.mlp is None:
+            with only_local(self.module, self.placement.local_experts):
+                return run_unfused(*on_their_way, functools.partial(type(self.module).forward, self.module))
+        if why_unfused(call.mlp):
+            return run_unfused(*on_their_way, functools.partial(expert_mlp, mlp=call.mlp))
+        return run_fused(*on_their_way, call.mlp)
+
+    def _check(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Call:
+        module: Any = self.module
+        if parametrize.is_parametrized(module):
+            raise ValueError(
+                "sharded experts cannot take weights that are computed in each call, as PEFT's are on a model that "
+                "has not been converted: call moe_mx.convert before sharding"
+            )
+        mlp = local_mlp(module, self.placement)
+        if obstacle := exchange_obstacle(mlp, self.placement.chunks, self.capacity):
+            raise ValueError(obstacle)
+        down = module.down_proj if mlp is None else mlp.down.data
+        size = down.shape[2 if mlp is None and getattr(module, "is_transposed", False) else 1]
+        checks.check_tensor("hidden", hidden, {"tokens": None, "hidden_size": size}, device=down.device)
+        check_routing(hidden, index, weights)
+        dtype = checks.compute_dtype(hidden, "hidden", {})
+        # Some families keep their residual stream in float32 beside bfloat16 weights.
+        if not isinstance(module, Experts) and down.is_floating_point():
+            dtype = checks.compute_dtype(down, "down_proj", {})
+            hidden = hidden.to(dtype)
+        if mlp is not None:
+            check_mlp(hidden, mlp)
+        quantized = self.wire == "mxfp8" or (self.wire == "auto" and mlp is not None and mlp.config.wgrad == "mxfp8")
+        config = encode(DEFAULT if mlp is None else mlp.config) if quantized else None
+        return Call(hidden, index.shape[1], weights.float(), mlp, wire.Encoding(dtype, config))
+
+    def _facts(self, call: Call) -> dict[str, object]:
+        """What all ranks must share."""
+        return {
+            "the layer": self.layer,
+            "k": call.k,
+            "the dtype": call.encoding.dtype,
+            "config": call.mlp and call.mlp.config,
+            "torch.is_grad_enabled()": torch.is_grad_enabled(),
+            "the parameters' requires_grad": [p.requires_grad for p in self.module.parameters()],
+        }

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
@@ -18,6 +18,8 @@ from moe_mx import checks
 from moe_mx.parallel.agreement import check_same, is_distributed, together
 from moe_mx.parallel.balance import pool_balance
 from moe_mx.parallel.ddp import hide_from_ddp
+from moe_mx.parallel.finding import routed_experts
+from moe_mx.parallel.gather import gather_experts, keeps_tiles_whole
 from moe_mx.parallel.meshes import check_mesh, group_of, select_device, split_for_experts
 from moe_mx.parallel.parameters import holders, was_sharded
 from moe_mx.parallel.sharding import (
@@ -36,7 +38,7 @@ class Layout:
     """Arranges ranks as a data x expert x width mesh. Every rank of the job makes one, and has tokens of its own.
 
     Each run of `ep * width` ranks holds one set of the experts: `ep` deals them out, and `width` splits each one's
-    intermediate size. `wire` and `chunks` are those of `expert_parallel`.
+    intermediate size. `wire`, `chunks` and `capacity` are those of `expert_parallel`.
 
     mesh: in place of `device_type`, the ranks to arrange, such as one pipeline stage's. It has one dimension, or
         replicate x shard as for HSDP, where the experts are laid out inside the second.
@@ -50,6 +52,7 @@ class Layout:
         width: int = 1,
         wire: Wire = "auto",
         chunks: int = 1,
+        capacity: float | None = None,
         mesh: DeviceMesh | None = None,
     ) -> None:
         if not is_distributed():
@@ -61,13 +64,13 @@ class Layout:
         else:
             raise TypeError(f'device_type is {device_type!r}, but must be a string such as "cuda"; or pass mesh=')
         shape = (dist.get_world_size(),) if mesh is None else tuple(mesh.shape)
-        options = {"ep": ep, "width": width, "wire": wire, "chunks": chunks}
+        options = {"ep": ep, "width": width, "wire": wire, "chunks": chunks, "capacity": capacity}
         check_same("the Layout", {"device_type": device_type, **options, "the shape of mesh": shape})
-        check_options(wire, chunks)
+        check_options(wire, chunks, capacity)
         _check_degrees(shape, ep, width)
         if mesh is not None and device_type not in (None, mesh.device_type):
             raise ValueError(f"device_type is {device_type!r}, but mesh is on {mesh.device_type!r}: leave it out")
-        self.ep, self.width, self.wire, self.chunks = ep, width, wire, chunks
+        self.ep, self.width, self.wire, self.chunks, self.capacity = ep, width, wire, chunks, capacity
         self.world = init_device_mesh(str(device_type), shape, mesh_dim_names=("world",)) if mesh is None else mesh
         self._group = group_of(self.world)
         self.mesh = split_for_experts(self.world, ep, width)
@@ -76,11 +79,18 @@ class Layout:
         self._expects_experts = ep * width > 1 and self.world.size() == dist.get_world_size()
         self._watches: list[RemovableHandle] = []
 
-    def fully_shard(self, module: nn.Module, **options: Any) -> nn.Module:
+    def fully_shard(
+        self, module: nn.Module, *, gather: Literal["floats", "mxfp8"] = "floats", **options: Any
+    ) -> nn.Module:
         """`torch.distributed.fsdp.fully_shard`, whose options it takes: call it on each block and then on the model.
 
         Experts are sharded over their ranks and then over the data dimension; all else over all ranks.
+
+        gather: "mxfp8" gathers the routed experts that this call shards as codes, as `gather_mxfp8` describes.
         """
+        check_same("Layout.fully_shard's arguments", {"gather": gather}, self._group)
+        checks.check_choice("gather", gather, ("floats", "mxfp8"))
+        as_codes = _new_experts(module) if gather == "mxfp8" else {}
         found = self._shard_experts(module, tied_ok=False)
         # The routing weights are an input of the experts, and must not be rounded on the way in.
         policy = options.get("mp_policy") or MixedPrecisionPolicy()
@@ -92,6 +102,7 @@ class Layout:
             _fully_shard(experts, self.mesh[self._replicas], of_experts)
         if module not in found:
             _fully_shard(module, self.world, options)
+        gather_experts(module, as_codes)
         if self._expects_experts:  # a later call may still bring some
             self._watches.append(module.register_forward_pre_hook(self._refuse_without_experts, prepend=True))
         return module
@@ -124,7 +135,9 @@ class Layout:
                 _refuse_ties(module, found)
         if found:
             mesh = self.mesh["expert", "width"] if self.width > 1 else self.mesh["expert"]
-            expert_parallel(module, mesh, wire=self.wire, chunks=self.chunks, split_width=self.width > 1)
+            expert_parallel(
+                module, mesh, wire=self.wire, chunks=self.chunks, split_width=self.width > 1, capacity=self.capacity
+            )
         if sharded_parameters(module):
             self._expects_experts = False
             while self._watches:
@@ -151,6 +164,12 @@ def _check_degrees(shape: tuple[int, ...], ep: int, width: int) -> None:
         degree = f"ep is {ep}" if width == 1 else f"ep * width is {ep * width}"
         where = " in the last dimension of mesh" * (len(shape) - 1)
         raise ValueError(f"{degree}, but must divide the number of ranks{where}, {shape[-1]}")
+
+
+def _new_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that no earlier call has given to FSDP2."""
+    taken = {inner for outer in model.modules() if isinstance(outer, FSDPModule) for inner in outer.modules()}
+    return {name: experts for name, experts in routed_experts(model).items() if experts not in taken}
 
 
 def _refuse_unknown_experts(model: nn.Module, known: Collection[nn.Module]) -> None:
@@ -187,8 +206,9 @@ def _fully_shard(module: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -
     def even_dim(parameter: Tensor) -> Shard:
         """FSDP2 pads dimension 0 to a multiple of the ranks, which would multiply the size of a few large experts."""
         shape = parameter.to_local().shape if isinstance(parameter, DTensor) else parameter.shape
-        even = (dim for dim, size in enumerate(shape) if size % mesh.shape[-1] == 0)
-        return Shard(next(even, 0) if len(shape) > 2 else 0)
+        even = [dim for dim, size in enumerate(shape) if size % mesh.shape[-1] == 0]
+        whole_tiles = [dim for dim in even if keeps_tiles_whole(shape, dim, mesh.shape[-1])]
+        return Shard((whole_tiles or even or [0])[0] if len(shape) > 2 else 0)
 
     arguments: dict[str, Any] = {"shard_placement_fn": even_dim} | options
     fully_shard(module, mesh=mesh, **arguments)

@@ -1,23 +1,40 @@
-"""The all-to-alls of a layer. Each starts when it is asked for and is waited for when its result is needed."""
+"""The all-to-alls of a layer. Each starts when it is asked for and is waited for when its result is needed.
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+Experts see the tokens of every rank, but their gradients must be means over the ranks. So the output's gradient is
+divided by the number of ranks before it travels, and the gradients that come back are multiplied by it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from moe_mx.config import Settings
+from moe_mx.config import Settings, resolve
+from moe_mx.functional.routing import combine_op, route
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import Routing, Tokens
+from moe_mx.kernels.operands import BLOCK, Routing, Tokens, ceil_div, round_up
+from moe_mx.library import define
 from moe_mx.parallel.plan import Chunk, Plan
 
+ALIGNMENT = 16  # of a message's rows, in bytes. NCCL copies by the byte from any other address.
 
-class Arrival(NamedTuple):
-    """One chunk's copies, at the rank of their experts."""
 
-    tokens: Tokens
-    extras: list[Tensor]
+class Encoding(NamedTuple):
+    """How tokens and output gradients travel."""
+
+    dtype: torch.dtype  # that the experts compute in
+    config: str | None  # whose quantizer makes their codes; None to send them in `dtype`
+
+
+class Parcel(NamedTuple):
+    """One chunk's copies, on their way to the rank of their experts."""
+
+    messages: list[Tensor]  # the values, and then the narrow parts, which share a message to save its latency
+    like: list[Tensor]  # the narrow parts, without rows
+    width: int
+    quantized: bool
 
 
 def encode(x: Tensor, quantized: Settings | None, dtype: torch.dtype) -> Tokens:
@@ -28,74 +45,144 @@ def encode(x: Tensor, quantized: Settings | None, dtype: torch.dtype) -> Tokens:
     return Tokens(codes[0], scales[0])
 
 
+def _aligned_width(width: int, dtype: torch.dtype) -> int:
+    return round_up(width, ALIGNMENT // dtype.itemsize)
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    padding = _aligned_width(rows.shape[1], rows.dtype) - rows.shape[1]
+    return (F.pad(rows, (0, padding)) if padding else rows).contiguous()
+
+
 def _bytes(rows: Tensor) -> Tensor:
-    """A view of contiguous rows in the one dtype that every back end takes."""
     # A dimension of size 0 or 1 may have any stride, which `view` would refuse.
     return rows.as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
 
 
-def _start(out: Tensor, rows: Tensor, received: list[int], sent: list[int], plan: Plan) -> dist.Work:
-    work = dist.all_to_all_single(_bytes(out), _bytes(rows), received, sent, plan.placement.group, async_op=True)
-    assert work is not None
-    return work
-
-
-def dispatch(x: Tokens, extras: Sequence[Tensor], plan: Plan) -> Iterator[Arrival]:
-    """Sends each copy its token's row of x and its own row of each extra. Yields what arrives, chunk by chunk.
-
-    All chunks start before the first is waited for, so later ones travel while the caller works on earlier ones.
-    """
-    narrow = [*extras] if x.scales is None else [*extras, x.scales.index_select(0, plan.tokens)]
-    # The narrow parts share a message, which saves the latency of one each.
-    messages = [x.values.index_select(0, plan.tokens).contiguous()]
+def _pack(x: Tensor, tokens: Tensor, extras: Sequence[Tensor], dtype: torch.dtype, config: str | None) -> list[Tensor]:
+    values, scales, _ = encode(x, None if config is None else resolve(config, x.device), dtype)
+    narrow = [*extras] if scales is None else [*extras, scales.index_select(0, tokens)]
+    messages = [_aligned(values.index_select(0, tokens))]
     if narrow:
-        messages.append(torch.cat([_bytes(part.contiguous()) for part in narrow], 1))
-    pending = []
-    for chunk in plan.chunks:
-        outs = [message.new_empty((sum(chunk.received), message.shape[1])) for message in messages]
-        pairs = zip(outs, messages, strict=True)
-        pending.append(
-            (outs, [_start(out, rows[chunk.copies], chunk.received, chunk.sent, plan) for out, rows in pairs])
-        )
-    has_scales = x.scales is not None
-    del x, messages, pairs
-    while pending:
-        outs, works = pending.pop(0)
-        while works:
-            works.pop().wait()
-        parts = _unpack(outs[1], narrow) if narrow else []
-        yield Arrival(Tokens(outs[0], parts.pop() if has_scales else None), parts)
+        messages.append(_aligned(torch.cat([_bytes(part.contiguous()) for part in narrow], 1)))
+    return messages
+
+
+def _pack_fake(
+    x: Tensor, tokens: Tensor, extras: Sequence[Tensor], dtype: torch.dtype, config: str | None
+) -> list[Tensor]:
+    narrow = sum(part.shape[1] * part.dtype.itemsize for part in extras)
+    if config is not None:
+        dtype, narrow = torch.uint8, narrow + ceil_div(x.shape[1], BLOCK)
+    forms = [(x.shape[1], dtype), (narrow, torch.uint8)][: 2 if extras or config else 1]
+    return [x.new_empty((tokens.shape[0], _aligned_width(*form)), dtype=form[1]) for form in forms]
+
+
+def _unpack_fake(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    return [part.new_empty((packed.shape[0], part.shape[1])) for part in like]
 
 
 def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    parts = [part.new_empty((len(packed), part.shape[1])) for part in like]
-    raw = [_bytes(part) for part in parts]
-    for part, columns in zip(raw, packed.split([part.shape[1] for part in raw], 1), strict=True):
-        part.copy_(columns)
+    parts, start = _unpack_fake(packed, like), 0
+    for raw in map(_bytes, parts):
+        raw.copy_(packed[:, start : (start := start + raw.shape[1])])
     return parts
 
 
-class Collector:
-    """Brings each copy's result back to its token's rank, and sums a token's results in float32."""
-
-    def __init__(self, plan: Plan, width: int, dtype: torch.dtype) -> None:
-        self.plan = plan
-        # `combine` may read row 0 for an unused slot.
-        self.results = plan.tokens.new_empty((max(len(plan.tokens), 1), width), dtype=dtype)
-        self.works: list[dist.Work] = []
-
-    def send(self, chunk: Chunk, rows: Tensor) -> None:
-        """rows: [the chunk's received copies, width]."""
-        rows = rows.to(self.results.dtype).contiguous()
-        self.works.append(_start(self.results[chunk.copies], rows, chunk.sent, chunk.received, self.plan))
-
-    def total(self, dtype: torch.dtype) -> Tensor:
-        while self.works:
-            self.works.pop().wait()
-        return ops.combine(self.results, self.plan.rows, dtype, self.plan.backend)
+def _decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    # Exact, and the same on every back end.
+    return ops.dequantize(codes[None], scales[None], codes.shape[1], "e4m3", dtype, "auto")[0]
 
 
-def sort_slots(ids: Tensor, chunk: Chunk, plan: Plan) -> Routing:
-    """The routing of the copies that arrived, less its unused rows. With many ranks, most of them are unused."""
-    routing = ops.route(ids.int(), plan.placement.local_experts, plan.backend)
-    return routing._replace(slots=routing.slots[: chunk.slots], tokens=routing.tokens[: chunk.slots])
+pack_op = define("_wire_pack", _pack, _pack_fake)
+unpack_op = define("_wire_unpack", _unpack, _unpack_fake)
+decode_op = define("_wire_decode", _decode, lambda codes, scales, dtype: codes.new_empty(codes.shape, dtype=dtype))
+
+
+def _start(rows: Tensor, received: list[int], sent: list[int], plan: Plan) -> Tensor:
+    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, plan.placement.group_name)
+
+
+def _wait(rows: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(rows)
+
+
+def dispatch(x: Tensor, extras: list[Tensor], plan: Plan, encoding: Encoding) -> list[Parcel]:
+    """Starts to send each copy its token's row of x and its own row of each extra. Later chunks arrive later."""
+    messages = pack_op(x.detach(), plan.tokens, extras, encoding.dtype, encoding.config)
+    like, quantized = [part.new_empty((0, part.shape[1])) for part in extras], encoding.config is not None
+    if quantized:
+        like.append(x.new_empty((0, ceil_div(x.shape[1], BLOCK)), dtype=torch.uint8))
+    started = [[_start(rows[c.start : c.end], c.received, c.sent, plan) for rows in messages] for c in plan.chunks]
+    return [Parcel(arriving, like, x.shape[1], quantized) for arriving in started]
+
+
+def dispatch_gradient(dy: Tensor, plan: Plan, encoding: Encoding) -> list[Parcel]:
+    return dispatch(dy / plan.placement.ranks if plan.placement.ranks > 1 else dy, [], plan, encoding)
+
+
+def receive(parcel: Parcel) -> tuple[Tokens, list[Tensor]]:
+    """Waits for the copies, and returns them with their extras."""
+    values, *narrow = [_wait(message) for message in parcel.messages]
+    parts = list(unpack_op(narrow[0], parcel.like)) if narrow else []
+    return Tokens(values[:, : parcel.width], parts.pop() if parcel.quantized else None), parts
+
+
+def as_floats(x: Tokens, dtype: torch.dtype) -> Tensor:
+    return x.values if x.scales is None else decode_op(x.values, x.scales, dtype)
+
+
+def sort_slots(ids: Tensor, experts: int, slots: int, backend: str) -> Routing:
+    """The routing of the copies that arrived, cut to its first `slots` rows. With many ranks, most are unused."""
+    routing = route(ids.int(), experts, backend)
+    return Routing(routing.offs, routing.slots[:slots], routing.tokens[:slots], routing.rows)
+
+
+def send_back(rows: Tensor, chunk: Chunk, plan: Plan) -> Tensor:
+    """Starts to return a result for each of the chunk's received copies."""
+    returning = _start(_aligned(rows), chunk.sent, chunk.received, plan)
+    # Anomaly detection reads every gradient, and would find one that has not arrived.
+    return _wait(returning) if not torch.compiler.is_compiling() and torch.is_anomaly_enabled() else returning
+
+
+def joined(returning: list[Tensor]) -> Tensor:
+    """What `send_back` returned for each chunk, as one tensor that may still be on its way."""
+    return returning[0] if len(returning) == 1 else torch.cat([_wait(rows) for rows in returning])
+
+
+def collect(returning: Tensor, width: int, plan: Plan) -> Tensor:
+    """Waits for the copies' results, and sums each token's in float32."""
+    results = _wait(returning)[:, :width]
+    # `combine` may read row 0 for an unused slot.
+    return combine_op(results if results.shape[0] else F.pad(results, (0, 0, 0, 1)), plan.rows, plan.backend)
+
+
+class Link(torch.autograd.Function):
+    """Stands for the copies of x in the autograd graph, and holds no values. Its gradient is one from `joined`.
+
+    As a node of its own, it lets the engine run whatever was computed after it while that gradient travels.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
+        ctx.plan, ctx.width, ctx.dtype = plan, x.shape[1], x.dtype
+        return x.new_empty((), dtype=dtype).expand(plan.tokens.shape[0], _aligned_width(x.shape[1], dtype))
+
+    @staticmethod
+    def backward(ctx: Any, returning: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, ranks = collect(returning, ctx.width, ctx.plan).to(ctx.dtype), ctx.plan.placement.ranks
+        return gradient.mul_(ranks) if ranks > 1 else gradient, None, None
+
+
+class Sent(NamedTuple):
+    """A call's tokens, on their way to the experts. Each parcel's extras are local expert ids and routing weights."""
+
+    parcels: list[Parcel]
+    plan: Plan
+    encoding: Encoding
+
+
+def send(x: Tensor, weights: Tensor, ids: Tensor, plan: Plan, encoding: Encoding) -> tuple[Tensor, Tensor, Sent]:
+    """Returns the `Link` of x, that of the float32 routing weights, and what is travelling."""
+    parcels = dispatch(x, [ids, weights.detach().index_select(0, plan.tokens)], plan, encoding)
+    return Link.apply(x, plan, encoding.dtype), Link.apply(weights, plan, torch.float32), Sent(parcels, plan, encoding)

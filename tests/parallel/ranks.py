@@ -12,12 +12,12 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_mx.kernels import ops
@@ -36,8 +36,10 @@ def _demand_contiguous(name, count):
     op = getattr(ops, name)
 
     def checked(*arguments):
-        tensors = [leaf for leaf in tree_leaves(arguments[:count]) if isinstance(leaf, torch.Tensor)]
-        assert all(tensor.is_contiguous() for tensor in tensors), f"{name} needs contiguous tensors"
+        tensors = tree_leaves(arguments[:count])
+        assert all(t.is_contiguous() for t in tensors if isinstance(t, torch.Tensor)), (
+            f"{name} needs contiguous tensors"
+        )
         return op(*arguments)
 
     setattr(ops, name, checked)
@@ -106,13 +108,31 @@ def my_rows(sizes):
     return slice(start, start + sizes[dist.get_rank()])
 
 
+class Collectives(TorchDispatchMode):
+    """Records each collective, and each wait for one, as torch's dispatcher sees it: its name and its arguments."""
+
+    def __init__(self, calls=None):
+        super().__init__()
+        self.calls = [] if calls is None else calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in op.namespace:
+            self.calls.append((op.overloadpacket.__name__, args))
+        return op(*args, **(kwargs or {}))
+
+    def inputs(self, name, position=0):
+        return [args[position] for called, args in self.calls if called == name]
+
+
 @contextlib.contextmanager
 def bytes_sent():
-    """A list that ends up with the size of each all-to-all's input."""
+    """A list that ends up with the size of each all-to-all of tokens or their results."""
     sizes = []
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with Collectives() as seen:
         yield sizes
-    sizes += [call.args[1].nbytes for call in spy.call_args_list]
+    sizes += [rows.nbytes for rows in seen.inputs("all_to_all_single")]
 
 
 def whole(tensor):

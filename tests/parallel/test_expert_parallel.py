@@ -14,12 +14,14 @@ from torch.distributed.tensor import DTensor
 
 import moe_mx
 from moe_mx import Config
+from moe_mx.kernels.activations import NAMED
 from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, gpu, layer_problem
-from tests.parallel.ranks import assert_same_gradients, bytes_sent, my_rows, on_ranks, whole, world_mesh
+from tests.parallel.ranks import Collectives, assert_same_gradients, bytes_sent, my_rows, on_ranks, whole, world_mesh
 
 # Quantization itself moves these results by 0.05 or more. Ranks round their partial sums, and cut other tiles.
 TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 1e-2, torch.float16: 1e-2}
+QUANTIZED_DY = 4e-2  # the down bias, and through it the routing weights, then see the output gradient as codes
 
 settings = pytest.mark.parametrize(
     ("ranks", "device", "group"),
@@ -63,6 +65,38 @@ def test_fused_experts_match_one_rank(ranks, device, group):
     assert sharded.down_proj.to_local().untyped_storage().nbytes() == sharded.down_proj.nbytes // ranks
     for hidden, intermediate, k, dtype in ((70, 45, 1, torch.float32), (64, 72, 4, torch.float16)):
         compare(*layer_problem(sum(sizes), hidden, intermediate, 4, k, device, dtype=dtype), sizes)
+
+
+@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), gpu(2, "cuda")])
+@on_ranks
+def test_every_activation_with_biases_matches_one_rank(ranks, device):
+    sizes = [50, 20]
+    _, *inputs = layer_problem(sum(sizes), 64, 32, 4, 2, device)
+    for number, activation in enumerate([*NAMED, torch.nn.functional.mish]):
+        config = Config(scales="shared", saved=("high", "mxfp8")[number == 1])
+        layer = moe_mx.Experts(4, 64, 32, activation=activation, bias=True, config=config, device=device).bfloat16()
+        for bias in (layer.get_parameter(f"{layer.up_name}_bias"), layer.down_proj_bias):
+            torch.nn.init.normal_(bias, std=0.3)
+        moe_mx.kernels_used(reset=True)
+        sharded = compare(layer, *inputs, sizes, wire="bf16", chunks=2 if number % 2 else 1)
+        if isinstance(activation, str):
+            sharded = compare(layer, *inputs, sizes, tolerance=QUANTIZED_DY)
+            moe_mx.kernels_used(reset=True)
+            sharded(*inputs[:3])
+            ran = {choice.request.op for choice in moe_mx.kernels_used()}
+            assert {"activate", "add_bias"} <= ran and "dequantize" not in ran
+
+
+@on_ranks
+def test_a_copy_of_a_sharded_layer_stands_alone():
+    layer, x = moe_mx.expert_parallel(moe_mx.MoE(64, 32, 4, 2), world_mesh()), torch.randn(9, 64)
+    twin = copy.deepcopy(layer)
+    expected = layer(x).detach()
+    with torch.no_grad():
+        layer.experts.down_proj.zero_()
+    twin(x).sum().backward()
+    assert torch.equal(twin(x), expected) and not layer(x).any()
+    assert whole(twin.experts.down_proj.grad).any() and layer.experts.down_proj.grad is None
 
 
 @settings
@@ -167,7 +201,19 @@ def test_a_dispatch_takes_at_most_53_percent_of_the_bytes_of_bf16():
         bf16 = copies * hidden * 2
         *dispatch, _ = forward
         assert 0.5 * bf16 < sum(dispatch) <= 0.53 * bf16
-        assert sum(backward) == copies * (hidden + math.ceil(hidden / 32))
+        assert sum(backward) == copies * (hidden + 16 * math.ceil(hidden / 32 / 16))
+
+
+@on_ranks
+def test_every_message_has_rows_of_16n_bytes():
+    for wire, hidden, k in (("mxfp8", 96, 3), ("bf16", 70, 1)):
+        layer, x, index, weights, dy = layer_problem(9, hidden, 8, 4, k, "cpu")
+        moe_mx.expert_parallel(layer, world_mesh(), wire=wire)
+        with Collectives() as seen:
+            layer(x.requires_grad_(), index, weights.requires_grad_()).backward(dy)
+        messages = seen.inputs("all_to_all_single")
+        assert len(messages) == 6 + (wire == "mxfp8")
+        assert all(rows.shape[1] * rows.itemsize % 16 == 0 for rows in messages)
 
 
 @on_ranks
@@ -180,24 +226,35 @@ def test_memory_follows_the_slots_in_use():
     assert (2 * int((index // 8 == dist.get_rank()).sum()), 512) in saved
 
 
+def events(step):
+    """A letter for each trade of sizes, start of an all-to-all, wait for one, and GEMM of forward or dgrad."""
+    calls, gemm = [], moe_mx.kernels.ops.grouped_gemm
+    with (
+        Collectives(calls),
+        mock.patch.object(moe_mx.kernels.ops, "grouped_gemm", lambda *a: (calls.append(("gemm", a)), gemm(*a))),
+    ):
+        step()
+    letters = {"alltoall_base_": "S", "all_to_all_single": "s", "wait_tensor": "w", "gemm": "G"}
+    return "".join(letters[name] for name, _ in calls)
+
+
 @on_ranks
 def test_later_chunks_travel_while_the_first_is_computed():
     layer, x, index, weights, dy = layer_problem(90, 64, 32, 4, 2, "cpu")
     moe_mx.expert_parallel(layer, world_mesh(), chunks=3)
-    events, start, gemm = [], dist.all_to_all_single, moe_mx.kernels.ops.grouped_gemm
+    one_pass = "ss" * 3 + "wwGGs" * 3 + "www" + "w"
+    assert events(lambda: layer(x.requires_grad_(), index, weights).backward(dy)) == "S" + one_pass + one_pass
 
-    def logged_start(*arguments, async_op=False, **options):
-        work = start(*arguments, async_op=async_op, **options)
-        events.append("s" if async_op else "S")
-        return work and mock.Mock(wait=lambda: (events.append("w"), work.wait()))
 
-    with (
-        mock.patch.object(dist, "all_to_all_single", logged_start),
-        mock.patch.object(moe_mx.kernels.ops, "grouped_gemm", lambda *a: (events.append("G"), gemm(*a))),
-    ):
-        layer(x.requires_grad_(), index, weights).backward(dy)
-    one_pass = "ss" * 3 + "wwGGs" * 3 + "www"
-    assert "".join(events) == "S" + one_pass + one_pass
+@pytest.mark.parametrize("capacity", [None, 2.0])
+@on_ranks
+def test_the_shared_expert_runs_while_tokens_travel(capacity):
+    layer = moe_mx.MoE(64, 32, 4, 2, shared_intermediate_size=32)
+    moe_mx.expert_parallel(layer, world_mesh(), capacity=capacity)
+    x = torch.randn(20, 64, requires_grad=True)
+    layer(x)
+    forward, backward = "ss" + "GG" + "wwGGsw", "sswwGGss" + "GG" + "ww"
+    assert events(lambda: layer(x).sum().backward()) == "S" * (capacity is None) + forward + backward
 
 
 @pytest.mark.parametrize(("ranks", "device", "group"), [gpu(1, "cuda", "nccl")])

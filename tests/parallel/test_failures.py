@@ -95,7 +95,7 @@ def test_a_bad_call_on_one_rank(device):
         parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
     if dist.get_rank():
         layer.down_proj.main_grad = torch.zeros(1, 32, 32, device=device)
-    with pytest.raises(ValueError, match=r"main_grad has shape \[1, 32, 32\], but must be \[local experts=2"):
+    with pytest.raises(ValueError, match=r"main_grad has shape \[1, 32, 32\], but must be \[experts=2"):
         layer(x, index, weights)
 
 

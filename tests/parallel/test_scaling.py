@@ -27,4 +27,4 @@ def test_the_modelled_bytes_are_those_sent():
         moe_mx.expert_parallel(layer, world_mesh(), wire=wire)
         with bytes_sent() as sent:
             layer(x.requires_grad_(), index, weights.requires_grad_()).backward(dy)
-        assert sum(sent[1:]) == 10 * 2 * scaling.bytes_of_a_copy(96, 4, wire == "mxfp8")
+        assert sum(sent) == 10 * 2 * scaling.bytes_of_a_copy(96, 4, wire == "mxfp8")

@@ -1,0 +1,75 @@
+"""Weights that FSDP2 has gathered as codes."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from moe_mx.formats.weight import Weight
+
+aten = torch.ops.aten
+
+
+class GatheredCodes(Tensor):
+    """To autograd and FSDP2, floats that take a gradient. It holds only e4m3 codes, and a scale for each tile.
+
+    Its last two dimensions are the matrices. It allows only the views that lie between FSDP2 and a `Weight`.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Self:
+        made = Tensor._make_wrapper_subclass(cls, codes.shape, codes.stride(), dtype=dtype, device=codes.device)
+        made.codes, made.scales = codes, scales
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GatheredCodes(shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["codes", "scales"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], dtype: torch.dtype, *_: object) -> "GatheredCodes":
+        return GatheredCodes(inner["codes"], inner["scales"], dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        x, kwargs = args[0], kwargs or {}
+        if op in (aten.empty_like.default, aten.zeros_like.default):  # room for a gradient
+            return op(x.codes, **kwargs | {"dtype": kwargs.get("dtype") or x.dtype})
+        if op in (aten.detach.default, aten.alias.default, aten.transpose.int):
+            parts = op(x.codes, *args[1:]), op(x.scales, *args[1:])
+        elif op in (aten.view.default, aten.as_strided.default) and tuple(args[1][-2:]) == x.shape[-2:]:
+            parts = op(x.codes, *args[1:]), x.scales.view(*args[1][:-2], *x.scales.shape[-2:])
+        elif op is aten.view.default and x.ndim == 4 and len(args[1]) == 3:  # gate and up, in whole tiles
+            parts = x.codes.flatten(1, 2), x.scales.flatten(1, 2)
+        else:
+            raise RuntimeError(
+                f"{op} cannot read expert weights that FSDP2 has gathered in MXFP8: only the experts' forward can. "
+                "Call reshard() on the module to get at its master weights"
+            )
+        return return_and_correct_aliasing(op, args, kwargs, cls(*parts, x.dtype))
+
+
+class _StandIn(torch.autograd.Function):
+    """A plain tensor that tells an operator the shape, dtype and layout of the gradient. It holds no weights."""
+
+    @staticmethod
+    def forward(ctx: Any, w: GatheredCodes) -> Tensor:
+        strides = (0, 1, 0) if w.stride(1) < w.stride(2) else (0, 0, 1)
+        return torch.empty_strided(w.shape, strides, dtype=w.dtype, device=w.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def with_codes(w: Weight) -> Weight:
+    """If the master has been gathered as codes, the `Weight` that multiplies those."""
+    if not isinstance(w.master, GatheredCodes):
+        return w
+    return Weight(_StandIn.apply(w.master), w.bias, w.main_grad, w.master.codes, w.master.scales, low_rank=w.low_rank)
