@@ -3,6 +3,7 @@
     python scripts/sweep_transformers.py [--device cuda] [FAMILY ...]
 
 A family passes if its expert gradients are close to eager's without being equal, and a few steps lower its loss.
+Each line says how the family runs, and the last ones say which are unfused, and why.
 """
 
 import argparse
@@ -178,14 +179,18 @@ def main() -> int:
     if unknown := set(args.families) - set(families()):
         parser.error(f"{', '.join(sorted(unknown))} must be one of {', '.join(families())}")
     transformers.logging.set_verbosity_error()
-    chosen, failed = args.families or families(), 0
+    chosen, failed, unfused = args.families or families(), 0, []
     for family in chosen:
         try:
-            print(f"ok      {family:<24}{check(family, args.device)}", flush=True)
+            line = check(family, args.device)
+            print(f"ok      {family:<24}{line}", flush=True)
+            if "unfused" in line:
+                unfused.append(f"  {family:<24}{line.partition('; worst')[0].partition('since ')[2]}")
         except Exception as error:
             failed += 1
             print(f"FAILED  {family:<24}{type(error).__name__}: {error}", flush=True)
     print(f"{len(chosen) - failed} of {len(chosen)} families pass with transformers {transformers.__version__}")
+    print(f"{len(unfused)} of those are unfused", *unfused, sep="\n")
     return 1 if failed else 0
 
 

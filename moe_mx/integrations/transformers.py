@@ -5,16 +5,15 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface, _default_apply_gate
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from moe_mx.config import DEFAULT, Config
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
 from moe_mx.integrations.adapter import Adapter, dtype_obstacle, is_transposed
 from moe_mx.integrations.conversion import runs_in_mxfp8
+from moe_mx.integrations.recognition import recognise
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.nn.reading import register_reader
 
@@ -22,16 +21,15 @@ NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
 
 
-def is_silu(activation: object) -> bool:
-    return activation is F.silu or type(activation) in (nn.SiLU, SiLUActivation)
+def _own_function(module: Any) -> Callable[[Tensor], Tensor]:
+    return module._apply_gate if module.has_gate else module.act_fn
 
 
 def _activation(module: Any) -> Callable[[Tensor], Tensor]:
-    """An `Activation` where the module computes just that, since no other function is fused."""
-    if not module.has_gate:
-        return module.act_fn
-    default_gate = type(module)._apply_gate is _default_apply_gate and "_apply_gate" not in module.__dict__
-    return SWIGLU if default_gate and is_silu(module.act_fn) else module._apply_gate
+    """The `Activation` that equals the module's own function, since no other is fused, or else that function."""
+    own = _own_function(module)
+    verdict = recognise(own, module.has_gate)
+    return own if isinstance(verdict, str) else verdict
 
 
 def _projection(module: Any, name: str) -> Weight:
@@ -41,13 +39,13 @@ def _projection(module: Any, name: str) -> Weight:
     return Weight(weight.mT if is_transposed(module) else weight, bias)
 
 
-def _mlp(module: Any) -> MLP:
+def read_mlp(module: Any) -> MLP:
     up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
     return MLP(up, _projection(module, "down_proj"), _activation(module), getattr(module, "moe_mx_config", DEFAULT))
 
 
 def _read(module: nn.Module) -> MLP | None:
-    return _mlp(module) if runs_in_mxfp8(module) and not getattr(module, "has_post_expert_norm", False) else None
+    return read_mlp(module) if runs_in_mxfp8(module) and not getattr(module, "has_post_expert_norm", False) else None
 
 
 def _unknown_feature(module: nn.Module) -> str | None:
@@ -62,7 +60,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     """The function that transformers calls in place of an experts module's own forward."""
     if not torch.compiler.is_compiling() and (reason := _unknown_feature(self)):
         raise NotImplementedError(f"{reason}: choose another experts_implementation")
-    mlp = _mlp(self)
+    mlp = read_mlp(self)
     # Some families keep their residual stream in float32 beside bfloat16 weights.
     hidden = (
         hidden_states if torch.is_autocast_enabled(mlp.up.data.device.type) else hidden_states.to(mlp.up.data.dtype)
@@ -87,7 +85,10 @@ register_reader(_read)
 
 
 def describe_experts(module: Any) -> str:
-    return "experts as two grouped GEMMs" if why_unfused(_mlp(module)) else "fused SwiGLU experts"
+    mlp, verdict = read_mlp(module), recognise(_own_function(module), module.has_gate)
+    if reason := verdict if isinstance(verdict, str) else why_unfused(mlp):
+        return f"unfused experts as two grouped GEMMs, since {reason}"
+    return f"fused {'SwiGLU' if verdict == SWIGLU else verdict} experts" + " with biases" * module.has_bias
 
 
 class LayerConfig:

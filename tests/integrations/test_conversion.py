@@ -102,10 +102,11 @@ def test_filter_gives_a_layer_its_own_config():
         expected = moe_mx.Experts(4, 64, 96, config=config)
         expected.load_state_dict(model.get_submodule(name).state_dict())
         assert torch.equal(model.get_submodule(name)(*inputs), expected(*inputs))
+    why_high = 'wgrad="high" keeps the unquantized inputs of both GEMMs'
     assert str(report).splitlines() == [
         "moe_mx: 2 converted, 0 skipped",
         f"  converted {EXPERTS[0]}: fused SwiGLU experts",
-        f"  converted {EXPERTS[1]}: experts as two grouped GEMMs, {floor}",
+        f"  converted {EXPERTS[1]}: unfused experts as two grouped GEMMs, since {why_high}, {floor}",
     ]
 
 

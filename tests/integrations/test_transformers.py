@@ -12,13 +12,15 @@ from tests.integrations.models import EXPERTS, batch, gradients, logits, model_o
 
 FUSED = ["mixtral", "qwen3_moe", "deepseek_v3", "olmoe", "granitemoe", "llama4"]
 # Transposed, biased and interleaved; ungated; a clamped gate; GELU.
-UNFUSED = ["gpt_oss", "nemotron_h", "deepseek_v4", "gemma4"]
+FUSED += ["gpt_oss", "nemotron_h", "deepseek_v4", "gemma4"]
+# Soft caps on gate and up.
+UNFUSED = ["inkling2"]
 POST_NORM = ["ergo", "muse_spark"]
 layouts = pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4"])
 
 
 def skip_if_missing(family):
-    if family in POST_NORM and family not in sweep.families():
+    if family in UNFUSED + POST_NORM and family not in sweep.families():
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
 
 
@@ -27,7 +29,7 @@ def skip_if_missing(family):
 def test_gradients_are_close_to_eager_but_not_equal_and_the_loss_falls(family, device, dtype):
     skip_if_missing(family)
     ops = ops_run(lambda: sweep.check(family, device, dtype))
-    assert {"grouped_gemm", "grouped_wgrad"} <= ops
+    assert {"grouped_gemm", "weights_gemm"} & ops and "grouped_wgrad" in ops
     assert family in POST_NORM or ("activate_backward" in ops) == (family in FUSED)
 
 
