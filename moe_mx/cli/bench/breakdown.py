@@ -1,21 +1,20 @@
 """Where a step's time goes, kernel by kernel, and what the card could do at best."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from moe_mx.cli.bench.timing import Clock, Step
-from moe_mx.kernels import ops, registry
+from moe_mx.kernels import registry
 from moe_mx.kernels.operands import Groups
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Call:
     request: registry.Request
     arguments: tuple[Any, ...]
@@ -26,10 +25,10 @@ class Call:
         registry.dispatch(self.request, *self.arguments)
 
 
-def _flops(op: str, arguments: tuple[Any, ...], earlier: list[Call]) -> int:
-    """Padding does not count as work, so a GEMM's depth is that of the weights just quantized for it."""
-    if op == "grouped_gemm":
-        return 2 * arguments[4].numel() * earlier[-1].arguments[0].shape[2]
+def _flops(op: str, arguments: tuple[Any, ...]) -> int:
+    """Padding does not count as work."""
+    if op == "weights_gemm":
+        return 2 * arguments[5].numel() * arguments[1].values.shape[2]
     return 2 * arguments[2].rows * math.prod(arguments[3].shape[1:]) if op.endswith("wgrad") else 0
 
 
@@ -45,17 +44,23 @@ def record(step: Step) -> list[Call]:
     """The kernel calls of one step, with their arguments, less those that other kernels make."""
     calls: list[Call] = []
 
-    def recording(request: registry.Request, *arguments: Any) -> Any:
-        position = len(calls)
-        result = registry.dispatch(request, *arguments)
-        del calls[position:]
+    def note(request: registry.Request, arguments: tuple[Any, ...], result: object) -> None:
         moved = sum(tensor.nbytes for tensor in _tensors((arguments, result)))
-        calls.append(Call(request, arguments, moved, _flops(request.op, arguments, calls)))
-        return result
+        calls.append(Call(request, arguments, moved, _flops(request.op, arguments)))
 
-    with mock.patch.object(ops, "dispatch", recording):
+    with registry.watching(note):
         step()
-    return calls
+    return [part for call in calls for part in _parts(call)]
+
+
+def _parts(call: Call) -> list[Call]:
+    """The call, or the quantizer and the GEMM that it is made of."""
+    kernel = registry.choose(call.request).kernel
+    if call.request.op != "weights_gemm" or registry.GLUE not in kernel.tags:
+        return [call]
+    with torch.no_grad():
+        parts = record(functools.partial(kernel.run, *call.arguments))
+    return [dataclasses.replace(part, flops=call.flops * (part.request.op == "grouped_gemm")) for part in parts]
 
 
 @torch.no_grad()

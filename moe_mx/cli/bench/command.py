@@ -4,36 +4,49 @@ import argparse
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moe_mx.cli.bench import breakdown, report
-from moe_mx.cli.bench.measure import Setup, WrongResult, measure_layer, measure_op
-from moe_mx.cli.bench.shapes import LAYERS, OPS, LayerShape, OpShape
+from moe_mx import checks
+from moe_mx.cli.bench import breakdown, model, report, shapes, suites
+from moe_mx.cli.bench.layer import MODES
+from moe_mx.cli.bench.measure import Setup, WrongResult
+from moe_mx.cli.bench.shapes import LAYERS, LINEARS, OPS, LayerShape, LinearShape, OpShape
+from moe_mx.cli.bench.suites import Case
 from moe_mx.cli.bench.timing import Clock
 from moe_mx.config import BACKENDS, Config
 from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable
-from moe_mx.nn.baseline import bf16_experts
 
-SWEPT_LAYERS = ("dsv3", "qwen3-30b")
-SWEPT_LOADS = tuple(2**power for power in range(5, 15))
+SUITES = ("op", "layer", "sweep", "others", "host", "linear")
+ALL = ("op", "layer", "sweep")
+DEFAULT_TOKENS = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", nargs="?", default="op", choices=(*report.TITLES, "all"), help="what to time (default: op)")
+    add("suite", nargs="*", help=f"any of {', '.join(SUITES)}; all is the first three (default: op)")
+    add("--model", metavar="NAME_OR_FOLDER", help="time the expert layer of this transformers model, from its config")
+    add("--tokens", nargs="+", type=int, help=f"with --model, the tokens in a micro-batch (default: {DEFAULT_TOKENS})")
     add(
         "--shape",
         nargs="+",
-        help=f"for op, M,K,N,E or one of {', '.join(OPS)}; "
+        help=f"for op, M,K,N,E or one of {', '.join(OPS)}; for linear, TOKENS,IN,OUT; "
         f"for layer and sweep, TOKENS,HIDDEN,INTERMEDIATE,E,K or one of {', '.join(LAYERS)}",
     )
-    add("--loads", nargs="+", type=int, default=SWEPT_LOADS, help="the tokens an expert to sweep (32 to 16384)")
+    add("--loads", nargs="+", type=int, default=shapes.SWEPT_LOADS, help="the tokens per expert to sweep (16 to 1024)")
     add("--skew", type=float, default=0.0, help="the share of tokens whose first choice is one expert")
+    add(
+        "--modes",
+        nargs="*",
+        choices=MODES,
+        help="also time a layer in a CUDA graph, inside reuse_weights, or with Config(saved='mxfp8') "
+        "(default: saved for layer, graph and reuse for sweep, all three for --model)",
+    )
     add("--scales", default="auto", choices=("auto", "strict", "shared"))
     add("--backend", default="auto", choices=BACKENDS)
     add(
@@ -42,39 +55,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("step", "alone", "off"),
         help="time each kernel within the step (default), also by itself, or not at all",
     )
-    add("--no-peers", action="store_true", help="leave out torchao and DeepGEMM")
+    add("--no-peers", action="store_true", help="leave out torchao, DeepGEMM and SonicMoE")
     add("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side (default: 0.6)")
     add("--graphs", action="store_true", help="replay every side as a CUDA graph, which leaves the host's speed out")
+    add("--compile-only", action="store_true", help="compile the baselines in parallel, so that a later run need not")
     add("--device", default="cuda", choices=("cuda", "cpu"))
     add("--out", type=Path, help="a folder for bench.json and bench.png")
 
 
+def _check_shape(shape: Any, given: str) -> None:
+    if shape[1] % 8 or shape[2] % 8:
+        raise UsageError(f"{given}, but the bf16 baseline needs both widths to be multiples of 8")
+    if isinstance(shape, LayerShape) and shape.top_k > shape.experts:
+        raise UsageError(f"{given}, which picks more experts than there are")
+    if shape[0] * getattr(shape, "top_k", 1) > checks.MAX_ROWS:
+        raise UsageError(f"{given}, and {shape[0]} tokens make more than the {checks.MAX_ROWS} rows allowed")
+
+
 def _shape(text: str, suite: str) -> Any:
-    named, kind = (OPS, OpShape) if suite == "op" else (LAYERS, LayerShape)
+    kinds: dict[str, Any] = {"op": (OPS, OpShape), "linear": (LINEARS, LinearShape)}
+    named, kind = kinds.get(suite, (LAYERS, LayerShape))
     if text in named:
         return named[text]
     parts = [part.strip() for part in text.split(",")]
-    if len(parts) != len(kind._fields) or not all(part.isdecimal() and int(part) for part in parts):
-        raise UsageError(f"--shape is {text!r}, but for {suite} must be {','.join(kind._fields)} or {', '.join(named)}")
+    fields = [field for field in kind._fields if field not in kind._field_defaults]
+    if len(parts) != len(fields) or not all(part.isdecimal() and int(part) for part in parts):
+        raise UsageError(f"--shape is {text!r}, but for {suite} must be {','.join(fields)} or {', '.join(named)}")
     shape = kind(*map(int, parts))
-    if shape[1] % 8 or shape[2] % 8:
-        raise UsageError(f"--shape is {text!r}, but the bf16 baseline needs both widths to be multiples of 8")
-    if isinstance(shape, LayerShape) and shape.top_k > shape.experts:
-        raise UsageError(f"--shape is {text!r}, which picks more experts than there are")
+    _check_shape(shape, f"--shape is {text!r}")
     return shape
 
 
+def _modes(suite: str, args: argparse.Namespace) -> Sequence[str]:
+    if args.modes is not None:
+        return args.modes
+    useless = {"graph", "reuse"} if args.graphs else {"graph"} if args.device != "cuda" else set()
+    return [mode for mode in suites.DEFAULT_MODES.get(suite, ()) if mode not in useless]
+
+
+def _cases(args: argparse.Namespace) -> Iterator[Case]:
+    if args.model is not None:
+        tokens = args.tokens or [DEFAULT_TOKENS]
+        shape = model.layer_of(args.model, max(tokens))
+        _check_shape(shape, f"--model is {args.model!r}")
+        yield Case("model", args.model, shape, [(count, args.skew) for count in tokens], _modes("model", args))
+        return
+    for suite in dict.fromkeys(one for name in args.suite or ["op"] for one in (ALL if name == "all" else [name])):
+        if suite == "host":
+            yield Case(suite, suite)
+            continue
+        for name in dict.fromkeys(args.shape or suites.DEFAULT_SHAPES[suite]):
+            shape, loads = _shape(name, suite), []
+            if suite == "sweep":
+                loads = [(load, args.skew) for load in args.loads]
+            elif suite == "others":
+                if name not in shapes.OTHER_POINTS:
+                    raise UsageError(f"--shape is {name!r}, but for others must be {', '.join(shapes.OTHER_POINTS)}")
+                loads = shapes.OTHER_POINTS[name]
+            points = [(shape.at_load(load).tokens, skew) for load, skew in loads]
+            yield Case(suite, name, shape, points, _modes(suite, args))
+
+
 def _check(args: argparse.Namespace) -> None:
+    if unknown := [name for name in args.suite if name not in (*SUITES, "all")]:
+        raise UsageError(f"the suite is {unknown[0]!r}, but must be one of {', '.join(SUITES)}, all")
+    if args.model is not None and (args.suite or args.shape or args.compile_only):
+        raise UsageError("--model chooses what to time, so it takes no suite, --shape or --compile-only")
+    if args.tokens and args.model is None:
+        raise UsageError("--tokens goes with --model. Without one, give the tokens in --shape, or --loads for sweep")
     if not 0 <= args.skew <= 1:
         raise UsageError(f"--skew is {args.skew}, but must be between 0 and 1")
     if not 0 < args.seconds <= 3600:
         raise UsageError(f"--seconds is {args.seconds}, but must be above 0 and at most 3600")
-    if min(args.loads) < 1:
-        raise UsageError(f"--loads holds {min(args.loads)}, but each must be at least 1")
+    for flag, counts in (("--loads", args.loads), ("--tokens", args.tokens or [1])):
+        if min(counts) < 1:
+            raise UsageError(f"{flag} holds {min(counts)}, but each must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("torch finds no GPU. To try the command without one, pass --device cpu and a small --shape")
-    if args.graphs and args.device != "cuda":
-        raise UsageError("--graphs needs a GPU")
+    if args.device != "cuda" and (args.graphs or "graph" in (args.modes or ())):
+        raise UsageError(f"{'--graphs' if args.graphs else '--modes graph'} needs a GPU")
+    if args.graphs and {"graph", "reuse"} & set(args.modes or ()):
+        raise UsageError("--graphs captures every side, which leaves nothing for --modes graph or reuse to show")
     if args.out:
         try:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -82,73 +143,65 @@ def _check(args: argparse.Namespace) -> None:
             raise UsageError(f"cannot make the folder --out {args.out}: {error.strerror}") from error
 
 
-def _measure(suite: str, shape: Any, setup: Setup, loads: list[int]) -> Iterator[dict[str, Any]]:
-    if suite == "op":
-        yield {"shape": shape._asdict()} | measure_op(shape, setup)
-        return
-    torch.compiler.reset()
-    # The layer suite compiles for its one size, and a sweep for any number of tokens.
-    compiled = torch.compile(bf16_experts, dynamic=None if suite == "sweep" else False)
-    if suite == "layer":
-        yield {"shape": shape._asdict()} | measure_layer(shape, setup, compiled)
-        return
-    for load in loads:
-        loaded = shape._replace(tokens=max(1, load * shape.experts // shape.top_k))
-        result = measure_layer(loaded, dataclasses.replace(setup, kernels=None), compiled)
-        best = min(result["bf16_ms"], result["bf16_eager_ms"])
-        yield {"shape": loaded._asdict(), "tokens_an_expert": load} | result | {"speedup": best / result["ms"]}
-
-
-def _run_suite(suite: str, shapes: dict[str, Any], setup: Setup, loads: list[int], run: dict[str, Any]) -> None:
+def _run_suite(suite: str, cases: Iterator[Case], setup: Setup, run: dict[str, Any]) -> None:
     print(f"\n{report.TITLES[suite]}")
-    results = []
-    for name, shape in shapes.items():
+    results, right = [], True
+    for case in cases:
         try:
-            for measured in _measure(suite, shape, setup, loads):
-                results.append({"suite": suite, "name": name} | measured)
+            for measured in suites.measure(case, setup):
+                results.append({"suite": suite, "name": case.name} | measured)
                 run["results"].append(results[-1])
                 print(report.describe(results[-1], run["ceilings"]), flush=True)
         except torch.OutOfMemoryError:
-            print(f"{name}: skipped, as it does not fit this GPU's memory")
+            print(f"{case.name}: skipped, as it does not fit this GPU's memory")
         except WrongResult as error:
-            raise WrongResult(f"{name}: {error}") from None
-    if len(results) > 1 and suite != "sweep":
-        print(report.summary(suite, results))
+            print(f"moe-mx bench: {case.name}: {error}", file=sys.stderr)
+            run["wrong"].append({"suite": suite, "name": case.name, "fault": str(error)})
+            right = False
+    if results and right:
+        for line in report.summary(suite, results):
+            print(line, flush=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    defaults: dict[str, Collection[str]] = {"op": OPS, "layer": LAYERS, "sweep": SWEPT_LAYERS}
-    suites = defaults if args.suite == "all" else [args.suite]
-    plan = {suite: {text: _shape(text, suite) for text in args.shape or defaults[suite]} for suite in suites}
     _check(args)
+    cases = list(_cases(args))
     clock = Clock(torch.device(args.device), args.seconds, args.graphs)
     config = Config(scales=args.scales, backend=args.backend)
     setup = Setup(clock, config, args.skew, None if args.kernels == "off" else args.kernels, not args.no_peers)
+    try:
+        if not args.compile_only:
+            return _time(cases, setup, args.out)
+        for line in suites.compile_in_parallel(cases, setup):
+            print(line, flush=True)
+        return 0
+    except KernelUnavailable as error:
+        raise UsageError(str(error)) from error
+
+
+def _time(cases: list[Case], setup: Setup, out: Path | None) -> int:
+    by_kernel = setup.kernels and any(case.shape and not case.points for case in cases)
     run: dict[str, Any] = {
-        "device": torch.cuda.get_device_name() if args.device == "cuda" else "CPU",
+        "device": torch.cuda.get_device_name() if setup.clock.device.type == "cuda" else "CPU",
         "torch": torch.__version__,
-        "config": dataclasses.asdict(config),
-        "skew": args.skew,
-        "seconds": args.seconds,
-        "graphs": args.graphs,
-        "ceilings": breakdown.ceilings(clock) if setup.kernels else {},
+        "config": dataclasses.asdict(setup.config),
+        "skew": setup.skew,
+        "seconds": setup.clock.seconds,
+        "graphs": setup.clock.graphs,
+        "ceilings": breakdown.ceilings(setup.clock) if by_kernel else {},
         "results": [],
+        "wrong": [],
     }
-    print(f"{run['device']}, torch {run['torch']}, {config}")
+    print(f"{run['device']}, torch {run['torch']}, {setup.config}")
     for unit, rate in run["ceilings"].items():
         print(f"ceiling: {'copy' if unit == 'TB/s' else 'dense FP8 GEMM'}, {rate:.2f} {unit}")
     try:
-        for suite, shapes in plan.items():
-            _run_suite(suite, shapes, setup, args.loads, run)
-    except KernelUnavailable as error:
-        raise UsageError(str(error)) from error
-    except WrongResult as error:
-        print(f"moe-mx bench: {error}", file=sys.stderr)
-        return 1
+        for suite, of_suite in groupby(cases, lambda case: case.suite):
+            _run_suite(suite, of_suite, setup, run)
     finally:
-        if args.out and run["results"]:
-            _save(args.out, run)
-    return 0
+        if out and run["results"]:
+            _save(out, run)
+    return 1 if run["wrong"] else 0
 
 
 def _save(folder: Path, run: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""One measurement of the op or of the layer: forward and backward, checked against bf16 and timed beside it."""
+"""What every measurement is made of, and those of `grouped_mm` and `linear`: checked against bf16, timed beside it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_mx.cli.bench import breakdown, peers, shapes
 from moe_mx.cli.bench.timing import Clock
 from moe_mx.config import Config
-from moe_mx.formats.weight import Weight
 from moe_mx.functional.grouped import grouped_mm
-from moe_mx.functional.mlp import MLP, expert_mlp
-from moe_mx.nn.baseline import bf16_experts
+from moe_mx.nn.linear import linear
 
 # On normal data, quantizing both factors costs a product about 4%. The layer chains three products.
 OP_TOLERANCE = 0.06
@@ -36,8 +34,14 @@ class Setup:
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         return torch.randn(shape, device=self.clock.device, dtype=torch.bfloat16).mul_(scale).requires_grad_()
 
+    def weight(self, *shape: int) -> Tensor:
+        """[..., out, in], scaled so that a product keeps its input's variance."""
+        return nn.Parameter(self.random(*shape, scale=shape[-1] ** -0.5).detach())
 
-def _stepper(forward: Callable[[], Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+
+def stepper(forward: Callable[[], Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """Forward and backward as one call, which returns the output and the gradients of `inputs`."""
+
     def step() -> tuple[Tensor, ...]:
         y = forward()
         return y.detach(), *torch.autograd.grad(y, inputs, dy)
@@ -45,7 +49,7 @@ def _stepper(forward: Callable[[], Tensor], inputs: Sequence[Tensor], dy: Tensor
     return step
 
 
-def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
+def worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
     """Judges each result in up to 64 slices, so that a local fault is not averaged away."""
     errors = []
     for a, b in zip(actual, expected, strict=True):
@@ -58,7 +62,7 @@ def _worst_error(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance
     return worst
 
 
-def _kernels(step: Callable[[], object], setup: Setup) -> dict[str, Any]:
+def time_kernels(step: Callable[[], object], setup: Setup) -> dict[str, Any]:
     if not setup.kernels:
         return {}
     return {"kernels": breakdown.time_calls(breakdown.record(step), setup.clock, setup.kernels == "alone")}
@@ -83,39 +87,22 @@ def measure_op(shape: shapes.OpShape, setup: Setup) -> dict[str, Any]:
     offs, aligned = ends.to(setup.clock.device), shapes.aligned_ends(ends).to(setup.clock.device)
     x, dy = setup.random(shape.m, shape.k), setup.random(shape.m, shape.n).detach()
     # A leaf, since a view's autograd node would tie a captured backward to the default stream.
-    w = setup.random(shape.experts, shape.n, shape.k, scale=shape.k**-0.5).detach().mT.requires_grad_()
-    ours = _stepper(lambda: grouped_mm(x, w, offs=offs, config=setup.config), (x, w), dy)
-    error = _worst_error(ours(), _stepper(lambda: F.grouped_mm(x, w, offs=offs), (x, w), dy)(), OP_TOLERANCE)
-    bf16_ms = setup.clock.ms(_stepper(lambda: F.grouped_mm(x, w, offs=aligned), (x, w), dy))
+    w = setup.weight(shape.experts, shape.n, shape.k).detach().mT.requires_grad_()
+    ours = stepper(lambda: grouped_mm(x, w, offs=offs, config=setup.config), (x, w), dy)
+    error = worst_error(ours(), stepper(lambda: F.grouped_mm(x, w, offs=offs), (x, w), dy)(), OP_TOLERANCE)
+    bf16_ms = setup.clock.ms(stepper(lambda: F.grouped_mm(x, w, offs=aligned), (x, w), dy))
     ms = setup.clock.ms(ours)
-    result = {"ms": ms, "bf16_ms": bf16_ms, "speedup": bf16_ms / ms, "error": error} | _kernels(ours, setup)
-    return result | {"peers": peers.time_peers(setup.clock, x, w, dy, aligned) if setup.peers else {}}
+    result = {"ms": ms, "bf16_ms": bf16_ms, "speedup": bf16_ms / ms, "error": error} | time_kernels(ours, setup)
+    others = peers.installed(peers.OF_OP, x.device) if setup.peers else {}
+    return result | {"peers": peers.attempt(others, lambda prepare: setup.clock.ms(prepare(x, w, dy, aligned)))}
 
 
-def measure_layer(shape: shapes.LayerShape, setup: Setup, compiled: Callable[..., Tensor]) -> dict[str, Any]:
-    """`compiled` is `bf16_experts` under `torch.compile`."""
+def measure_linear(shape: shapes.LinearShape, setup: Setup) -> dict[str, Any]:
     torch.manual_seed(0)
-    tokens, hidden, intermediate, experts, top_k = shape
-    index = shapes.choices(shape, setup.skew, setup.clock.device)
-    x, dy = setup.random(tokens, hidden), setup.random(tokens, hidden).detach()
-    weights = (0.5 + torch.rand(tokens, top_k, device=x.device)).div(top_k).bfloat16().requires_grad_()
-    gate_up = setup.random(experts, 2 * intermediate, hidden, scale=hidden**-0.5)
-    down = setup.random(experts, hidden, intermediate, scale=intermediate**-0.5)
-    forwards = {
-        "ours": lambda: expert_mlp(x, index, weights, MLP(Weight(gate_up), Weight(down), config=setup.config)),
-        "eager": lambda: bf16_experts(x, index, weights, gate_up, down),
-        "compiled": lambda: compiled(x, index, weights, gate_up, down),
-    }
-    steps = {name: _stepper(forward, (x, weights, gate_up, down), dy) for name, forward in forwards.items()}
-    error = _worst_error(steps["ours"](), steps["compiled"](), LAYER_TOLERANCE)
-    ms = {name: setup.clock.ms(steps[name]) for name in ("eager", "compiled", "ours")}
-    saved = {name: saved_bytes(forwards[name], (gate_up, down)) for name in ("ours", "compiled")}
-    return {
-        "ms": ms["ours"],
-        "bf16_ms": ms["compiled"],
-        "bf16_eager_ms": ms["eager"],
-        "speedup": ms["compiled"] / ms["ours"],
-        "saved_bytes": saved["ours"],
-        "bf16_saved_bytes": saved["compiled"],
-        "error": error,
-    } | _kernels(steps["ours"], setup)
+    x, dy = setup.random(shape.tokens, shape.inputs), setup.random(shape.tokens, shape.outputs).detach()
+    w = setup.weight(shape.outputs, shape.inputs)
+    ours = stepper(lambda: linear(x, w, config=setup.config), (x, w), dy)
+    bf16 = stepper(lambda: F.linear(x, w), (x, w), dy)
+    error = worst_error(ours(), bf16(), OP_TOLERANCE)
+    bf16_ms, ms = setup.clock.ms(bf16), setup.clock.ms(ours)
+    return {"ms": ms, "bf16_ms": bf16_ms, "speedup": bf16_ms / ms, "error": error} | time_kernels(ours, setup)

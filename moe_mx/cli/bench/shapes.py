@@ -1,5 +1,6 @@
 """The shapes that the benchmarks run, and the loads on their experts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,23 @@ class LayerShape(NamedTuple):
     intermediate: int
     experts: int
     top_k: int
+    activation: str | Callable[[Tensor], Tensor] = "swiglu"
+    bias: bool = False
+    gated: bool = True  # whether the first projection is twice the intermediate size
+
+    @property
+    def load(self) -> float:
+        """The mean number of tokens per expert."""
+        return self.tokens * self.top_k / self.experts
+
+    def at_load(self, load: int) -> "LayerShape":
+        return self._replace(tokens=max(1, load * self.experts // self.top_k))
+
+
+class LinearShape(NamedTuple):
+    tokens: int
+    inputs: int
+    outputs: int
 
 
 LARGE_OPS = {
@@ -37,12 +55,31 @@ OPS = LARGE_OPS | {
     "mixtral-down": OpShape(32768, 14336, 4096, 8),
     "glm4.5-up": OpShape(98304, 5120, 3072, 20),
 }
-LAYERS = {
+LARGE_LAYERS = {
     "llama4": LayerShape(65536, 5120, 8192, 8, 1),
     "dsv3": LayerShape(8192, 7168, 2048, 8, 8),
     "mixtral": LayerShape(16384, 4096, 14336, 8, 2),
     "qwen3-30b": LayerShape(16384, 2048, 768, 128, 8),
     "gpt-oss": LayerShape(16384, 2880, 2880, 32, 4),
+}
+LAYERS = LARGE_LAYERS | {
+    "gpt-oss-real": LARGE_LAYERS["gpt-oss"]._replace(activation="gpt_oss", bias=True),
+    "olmoe": LayerShape(16384, 2048, 1024, 64, 8),
+    "qwen3-next": LayerShape(16384, 2048, 512, 512, 10),
+}
+LINEARS = {"mlp-up": LinearShape(4096, 4096, 14336), "projection": LinearShape(4096, 2048, 4096)}
+
+SWEPT_LAYERS = ("qwen3-30b", "dsv3", "mixtral")
+SWEPT_LOADS = (16, 64, 128, 256, 512, 1024)
+_BETWEEN = [(load, 0.0) for load in (32, 96, 192, 384, 768)]
+_SKEWED = [(load, 0.5) for load in (64, 256, 1024)]
+# The (load, skew) points that the sweep leaves out. Every token picks all of dsv3's experts, so it cannot be skewed.
+OTHER_POINTS = {
+    "olmoe": [(load, 0.0) for load in SWEPT_LOADS],
+    "qwen3-next": [(load, 0.0) for load in SWEPT_LOADS],
+    "qwen3-30b": _BETWEEN + _SKEWED,
+    "dsv3": _BETWEEN,
+    "mixtral": _BETWEEN + _SKEWED,
 }
 
 

@@ -5,11 +5,25 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Step = Callable[[], object]
+Result = TypeVar("Result")
+
+
+def captured(step: Callable[[], Result]) -> Callable[[], Result]:
+    """The same step, replayed from a CUDA graph. Each replay overwrites the last one's results."""
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = step()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
 
 
 @dataclass(frozen=True)
@@ -52,9 +66,4 @@ class Clock:
         return self._run(steps, rounds, rounds)
 
     def ms(self, step: Step) -> float:
-        if self.graphs:
-            step()
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                step()
-            step = graph.replay
-        return self.each_ms([step])[0]
+        return self.each_ms([captured(step) if self.graphs else step])[0]
