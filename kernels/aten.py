@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_mx.kernels import archs, ops, registry
+from moe_mx.kernels import archs, ops, problems, registry
 from moe_mx.kernels.matrices import NO_SCALES, SIZES_OF_16, SOME_E4M3, TENSOR_SCALES, Matrix, finish
 from moe_mx.kernels.operands import Groups, Operand, aligned
-from moe_mx.kernels.reference.groups import in_use
+from moe_mx.kernels.triton import runtime
+from moe_mx.kernels.triton.gemm import fill_tail
 
 register = partial(registry.register, backend="aten", priority=15, proven=archs.PROVEN)
 
@@ -34,11 +35,24 @@ def scaled_mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, d
     return finish(multiply(out_dtype=torch.float32), None, bias, dtype)
 
 
-@register("grouped_gemm", archs=("sm_100",), formats=("e4m3",), needs=(ops.PLAIN_BF16,))
+def _large_ragged_sample() -> problems.Arguments:
+    """torch picks its kernel by the sizes, and this gets the one that training does."""
+    return problems.grouped_gemm(problems.STRICT, (1531, 0, 2904, 777), depth=1152, cols=1040)
+
+
+@register(
+    "grouped_gemm",
+    archs=("sm_100", "sm_103"),
+    formats=("e4m3",),
+    needs=(ops.PLAIN_BF16,),
+    missing=runtime.missing,
+    samples=(_large_ragged_sample,),
+)
 def scaled_grouped_mm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
-    """For sm_100, where it has not been run. A group's chunks are the padded rows that torch lays its scales out in."""
+    """It has not been run on its cards. A group's chunks are the padded rows that torch lays its scales out in."""
     x, w = (operand.codes.view(torch.float8_e4m3fn) for operand in (a, b))
     x_scales = a.scales.view(-1, x.shape[1] // 32).view(torch.float8_e8m0fnu)
     w_scales = b.scales.flatten(1).view(torch.float8_e8m0fnu)
     y = torch._scaled_grouped_mm(x, w.mT, x_scales, w_scales, groups.starts[1:], out_dtype=out.dtype)
-    torch.where(in_use(groups), y, groups.fill.to(out.dtype), out=out)
+    fill_tail(y, groups)
+    out.set_(y)  # torch cannot write into a given tensor, and a copy would be a pass over the whole result

@@ -25,7 +25,7 @@ from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 WIDTH_OF_8 = "a width that is a multiple of 8"
 RCEIL_OR_FLOOR = "rceil or floor scales"
-PLAIN_BF16 = "a bf16 result 16n wide, without bias"
+PLAIN_BF16 = "a bf16 result 16n wide, without bias, of at most 1024 groups and at least as many rows"
 POWERS_OF_TWO = "weights' scales that are powers of two"
 FLOAT_SCALES = "weights' scales in float32"
 TRAITS = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, *costs.TRAITS, *matrices.TRAITS)
@@ -98,8 +98,10 @@ def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, ou
     """Forward and dgrad: out[rows of e] = a[rows of e] @ b[e].T + bias[e]. Other rows get `groups.fill`.
 
     a: rowwise tokens; b: weights; bias: float32 [E, N], contiguous; out: [rows, N], contiguous.
+    A kernel may point `out` at other memory, so read the result from `out` itself.
     """
     plain = out.dtype == torch.bfloat16 and bias is None and out.shape[1] % 16 == 0 and a.codes.numel() * out.numel()
+    plain = plain and groups.num_groups <= min(1024, groups.rows)
     dispatch(_product("grouped_gemm", a, b, backend, *[PLAIN_BF16] * bool(plain)), a, b, groups, bias, out)
 
 

@@ -59,6 +59,7 @@ class Kernel:
     tags: Collection[str] = ("deterministic",)
     missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
     proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
+    samples: Collection[Callable[[], Any]] = ()  # what its first-use check runs beside its operation's own samples
     replayable: bool = False  # it reports each of its launches to `current_trace`, so a launch plan may replace it
 
     def misfit(self, request: Request) -> str | None:

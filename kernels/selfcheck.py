@@ -142,7 +142,8 @@ def fault_of(kernel: Kernel, device: torch.device) -> str | None:
     arch = arch_of(device)
     failed = f"{kernel.name} failed its check against the reference on {arch}"
     with _plain_torch(device):
-        samples = [(args, request_for(kernel.op, args, arch)) for args in (make() for make in SAMPLES[kernel.op])]
+        problems = (make() for make in (*SAMPLES[kernel.op], *kernel.samples))
+        samples = [(args, request_for(kernel.op, args, arch)) for args in problems]
         samples = [(args, request) for args, request in samples if not kernel.misfit(request)]
         for args, request in samples:
             try:

@@ -101,6 +101,12 @@ for _product in (grouped_gemm, grouped_wgrad):
         )
 
 
+def fill_tail(out: Tensor, groups: Groups) -> None:
+    """Writes `groups.fill` to the rows of no group, and touches no other. out: [rows, N], contiguous."""
+    programs = min(ceil_div(out.numel(), 1024), 512)
+    launch("gemm.fill_tail", programs, out.device, groups.starts[-1:], groups.fill, out, *out.shape, 1024)
+
+
 @register("unquantized_wgrad")
 def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool) -> None:
     experts, rows, cols = out.shape

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_mx.kernels import problems, registry, selfcheck
+from moe_mx.kernels import ops, problems, registry, selfcheck
+from moe_mx.kernels.triton import gemm
 from moe_mx.kernels.triton.runtime import INTERPRETED
 from tests.recipes.runs import python
 
@@ -86,7 +87,7 @@ def test_sm_121_multiplies_with_block_scales_or_says_why_not(monkeypatch):
 
 IN_THE_INTERPRETER = """
 import dataclasses, torch
-from moe_mx.kernels import problems, registry, selfcheck
+from moe_mx.kernels import ops, problems, registry, selfcheck
 from moe_mx.kernels.triton import gemm, runtime
 
 for arch in ("sm_100", "gfx950"):  # wide tiles through TMA, and narrow ones without it
@@ -95,12 +96,43 @@ for arch in ("sm_100", "gfx950"):  # wide tiles through TMA, and narrow ones wit
         name = f"triton.{op}_block_scaled"
         registry._kernels[name] = dataclasses.replace(registry._kernels[name], archs=None)
         selfcheck.compare(registry._kernels[name], getattr(problems, op)(problems.STRICT), torch.device("cpu"))
+
+for sizes, rows in (((3, 4), 7), ((3, 4), 4000), ((4, -1), 9)):
+    out = torch.ones(rows, 144, dtype=torch.bfloat16)
+    gemm.fill_tail(out, ops.plan_groups(torch.tensor(sizes).cumsum(0).int(), rows, "torch"))
+    assert out.isnan().all() if min(sizes) < 0 else out[:7].eq(1).all() and out[7:].eq(0).all()
 """
 
 
 @pytest.mark.skipif(OLD_TRITON, reason="its interpreter has no block-scaled product")
-def test_the_block_scaled_programs_match_the_reference():
+def test_the_programs_of_blackwell_are_right_in_the_interpreter():
     python("-c", IN_THE_INTERPRETER, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103"])
+def test_torch_s_grouped_kernel_serves_only_what_it_can(arch):
+    def chosen(sizes):
+        args = problems.grouped_gemm(problems.STRICT, (1,), depth=32, cols=16)
+        args["groups"] = ops.plan_groups(torch.tensor(sizes).cumsum(0).int(), sum(sizes), "torch")
+        return registry.choose(selfcheck.request_for("grouped_gemm", args, arch)).kernel, args
+
+    assert chosen([1] * 1025)[0].name == chosen([1, 0])[0].name == "triton.grouped_gemm_block_scaled"
+    kernel, args = chosen([1] * 1024)
+    assert kernel.name == "aten.scaled_grouped_mm"
+    with compiling_for(arch) as compiled:
+        gemm.fill_tail(args["out"], args["groups"])
+    assert "st.global" in compiled[0].asm["ptx"]
+
+
+def test_the_first_use_check_of_torch_s_grouped_kernel_has_groups_of_a_training_run(monkeypatch):
+    def wrong_on_large_groups(kernel, args, device):
+        if args["groups"].rows > 1024 * args["groups"].num_groups:
+            raise selfcheck.Mismatch("other values")
+
+    monkeypatch.setattr(selfcheck, "compare", wrong_on_large_groups)
+    monkeypatch.setattr(selfcheck, "arch_of", lambda device: "sm_100")
+    (kernel,) = (kernel for kernel in registry.kernels("grouped_gemm") if kernel.backend == "aten")
+    assert selfcheck.fault_of(kernel, torch.device("cpu")).endswith("on sm_100: other values")
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY_KIB)

@@ -109,7 +109,7 @@ def test_torch_s_grouped_kernel_gets_the_layout_it_documents(monkeypatch):
         return y
 
     monkeypatch.setattr(torch, "_scaled_grouped_mm", emulate)
+    monkeypatch.setattr(aten, "fill_tail", lambda y, groups: y[int(groups.starts[-1]) :].fill_(0))  # Triton's
     args = problems.grouped_gemm(problems.STRICT)
-    assert registry.choose(selfcheck.request_for("grouped_gemm", args, "sm_100")).kernel.run is aten.scaled_grouped_mm
     registry.register("grouped_gemm", "new", 1)(aten.scaled_grouped_mm)
     selfcheck.compare(registry._kernels["new.scaled_grouped_mm"], args, torch.device("cpu"))

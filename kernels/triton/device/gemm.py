@@ -181,6 +181,18 @@ def grouped_gemm(
             tl.store(out + places, narrow(total, out.dtype.element_ty), (row < count)[:, None] & (col < cols)[None, :])
 
 
+@triton.jit(do_not_specialize=["first_row", "rows"])
+def fill_tail(
+    first_row: tl.tensor, fill: tl.tensor, out: tl.tensor, rows: tl.tensor, cols: tl.tensor, size: tl.constexpr
+) -> None:
+    start, end = tl.load(first_row).to(tl.int64) * cols + tl.program_id(0) * size, rows.to(tl.int64) * cols
+    stride = tl.num_programs(0) * size
+    value = narrow(tl.zeros((size,), tl.float32) + tl.load(fill), out.dtype.element_ty)
+    for step in range(bound(tl.cdiv(tl.maximum(end - start, 0), stride))):
+        places = start + step * stride.to(tl.int64) + tl.arange(0, size)
+        tl.store(out + places, value, places < end)
+
+
 @triton.jit
 def _store_gradient(
     total: tl.tensor,
