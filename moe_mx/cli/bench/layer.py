@@ -88,7 +88,7 @@ def measure_layer(
         forward = prepare(problem.x, problem.index, problem.weights, *problem.parameters)
         return figures(problem.step(forward)) | {"saved_bytes": problem.saved_bytes(forward)}
 
-    result = figures(ours) | {
+    result: dict[str, Any] = figures(ours) | {
         "bf16_ms": compiled_ms,
         "bf16_eager_ms": eager_ms,
         "saved_bytes": problem.saved_bytes(problem.ours, setup.config),
