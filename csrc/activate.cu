@@ -117,7 +117,7 @@ void activate_backward(const T* grad, const T* h, const float* weights, const in
   const bool has_row = threadIdx.x < chunk.rows;
   const int slot = has_row ? RowWeights{weights, slots}.slot(chunk.first_row + threadIdx.x) : 0;
   // Each input gives its registers to a result: the two patches of h to those of dh, and grad to the activation.
-  Patch<T> first, second, third;
+  Patch<T> first, second = {}, third;
   const T *next_h = h + i64(row) * h_width + (INTERLEAVED ? 2 * column : column);
   const T* next_grad = grad + i64(row) * width + column;
   UNROLL for (int i = 0; i < 8; ++i, next_h += h_width, next_grad += width) {
@@ -149,17 +149,21 @@ void activate_backward(const T* grad, const T* h, const float* weights, const in
     prefetch_inputs<GATING>(grad, h, later_chunk, later.tile, width);
   } else {
     UNROLL for (int i = 0; i < 8; ++i) {
-      float dh[2][8], activated[8], dweight = 0;
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const Terms terms = terms_of(i, j);
-        if constexpr (INTERLEAVED) dh[j / 4][j % 4 * 2] = terms.dgate, dh[j / 4][j % 4 * 2 + 1] = terms.dup;
-        else dh[0][j] = of_up ? terms.dup : terms.dgate, dh[1][j] = terms.dup;
-        activated[j] = terms.result;
-        dweight += terms.dweight;
+      float dweight = 0;
+      // Other rows are zeros already. The branch also keeps ptxas from working on all rows at once, and spilling.
+      if (i < rows) {
+        float dh[2][8], activated[8];
+        UNROLL for (int j = 0; j < 8; ++j) {
+          const Terms terms = terms_of(i, j);
+          if constexpr (INTERLEAVED) dh[j / 4][j % 4 * 2] = terms.dgate, dh[j / 4][j % 4 * 2 + 1] = terms.dup;
+          else dh[0][j] = of_up ? terms.dup : terms.dgate, dh[1][j] = terms.dup;
+          activated[j] = terms.result;
+          dweight += terms.dweight;
+        }
+        first[i] = Eight<T>::of(dh[0]);
+        second[i] = Eight<T>::of(dh[1]);
+        third[i] = of_up ? Eight<T>{} : Eight<T>::of(activated);
       }
-      first[i] = Eight<T>::of(dh[0]);
-      second[i] = Eight<T>::of(dh[1]);
-      third[i] = of_up ? Eight<T>{} : Eight<T>::of(activated);
       row_parts()[patch_row() + i][patch_column() / 8] = of_up ? 0.0f : dweight;
     }
     prefetch_inputs<GATING>(grad, h, later_chunk, later.tile, width);

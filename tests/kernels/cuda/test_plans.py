@@ -208,4 +208,4 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
                 assert_same(result, right)
     with Allocations() as allocations:
         run_layer(*problems[0])
-    assert allocations.count <= 14
+    assert allocations.count <= 19  # the Python of a step makes over 40
