@@ -12,6 +12,8 @@ from moe_mx.functional.linear import linear
 from moe_mx.functional.probe import probe
 from moe_mx.functional.scaled import scaled_mm
 from moe_mx.integrations.conversion import convert, unconvert
+from moe_mx.integrations.published.api import export_pretrained, load_pretrained
+from moe_mx.integrations.quantizing import quantize_experts
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.nn.balancer import add_router_losses
@@ -34,12 +36,15 @@ __all__ = [
     "add_router_losses",
     "convert",
     "expert_parallel",
+    "export_pretrained",
     "grouped_mm",
     "kernels_used",
     "linear",
     "list_kernels",
+    "load_pretrained",
     "probe",
     "quantize",
+    "quantize_experts",
     "register_kernel",
     "reuse_weights",
     "scaled_mm",

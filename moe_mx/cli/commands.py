@@ -11,6 +11,7 @@ from moe_mx.errors import UsageError
 COMMANDS = {
     "train": ("moe_mx.recipes.train", "train a MoE language model"),
     "finetune": ("moe_mx.recipes.finetune", "fine-tune a Hugging Face MoE"),
+    "export": ("moe_mx.cli.export", "write a Hugging Face MoE in block FP8 or MXFP4, to serve"),
     "compare": ("moe_mx.recipes.compare", "compare the loss, speed and memory of two runs"),
     "fidelity": ("moe_mx.recipes.fidelity", "measure what MXFP8 does to the loss, on a preset and data of your own"),
     "doctor": ("moe_mx.cli.doctor", "show the environment and the kernels chosen, and check them"),

@@ -7,6 +7,7 @@ from torch import nn
 
 from moe_mx import checks
 from moe_mx.config import Config
+from moe_mx.nn.frozen import is_frozen
 
 
 class Adapter(ABC):
@@ -48,7 +49,7 @@ def is_transposed(module: nn.Module) -> bool:
 
 def dtype_obstacle(module: nn.Module) -> str | None:
     for name, parameter in module.named_parameters():
-        if parameter.dtype not in checks.FLOATS:
+        if parameter.dtype not in checks.FLOATS and not is_frozen(module):
             return f"{name} has dtype {parameter.dtype}, but must be bfloat16, float16 or float32"
     return None
 

@@ -10,9 +10,12 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from moe_mx.config import DEFAULT, Config, config_or_default
+from moe_mx.integrations import adoption
 from moe_mx.integrations.adapter import Adapter
 from moe_mx.integrations.linears import LinearAdapter
+from moe_mx.integrations.watching import watch
 from moe_mx.nn.experts import Experts
+from moe_mx.nn.frozen import describe, is_frozen
 
 Filter = Callable[[str, nn.Module], bool | Config]
 
@@ -38,7 +41,7 @@ class Report:
         return "\n".join(lines)
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
 
@@ -73,6 +76,14 @@ def _left_alone(module: nn.Module) -> str | None:
     return None
 
 
+def _refuse_codes(module: nn.Module, refusal: str) -> None:
+    if any(map(is_frozen, module.modules())):
+        raise ValueError(
+            f"{refusal}, so nothing was changed: its experts hold only codes. Start again from their floats, or get "
+            "those with load_pretrained(..., trainable=True)."
+        )
+
+
 def _decide(filter: Filter | None, name: str, module: nn.Module, config: Config) -> Config | None:
     verdict = True if filter is None else filter(name, module)
     if isinstance(verdict, bool):
@@ -99,7 +110,7 @@ def convert(
     Converting again applies the new choices. If this raises, as it does when nothing would be converted, the model
     is unchanged.
     """
-    _check_model(model)
+    check_model(model)
     config = config_or_default(config)
     if filter is not None and not callable(filter):
         raise TypeError(f"filter is a {type(filter).__name__}, but must be a function of (name, module) or None")
@@ -120,6 +131,7 @@ def convert(
         else:
             plan[name] = adapter, module, _decide(filter, name, module, config)
             if plan[name][2] is None:
+                _refuse_codes(module, f"the filter cannot keep {name or 'the model'} unquantized")
                 skipped[name] = "the filter keeps it unquantized"
 
     if plan.keys() <= skipped.keys():
@@ -129,28 +141,36 @@ def convert(
             + (f"\n{Report({}, skipped)}" if skipped else "")
         )
 
-    converted = {}
-    for name, (adapter, module, choice) in plan.items():
+    for adapter, module, choice in plan.values():
         if choice is None:
             adapter.exclude(module)
         else:
             adapter.apply(module, choice)
-            converted[name] = adapter.describe(module) + ("" if choice == DEFAULT else f", {choice}")
+    watch(model)
+    converted, adapted = {}, adoption.adopt(model)
+    for name, (adapter, module, choice) in plan.items():
+        if choice is not None:
+            codes = "".join(f", {describe(part)}" for part in module.modules() if is_frozen(part))
+            lora = "".join(adoption.describe(adapted[part]) for part in module.modules())
+            converted[name] = adapter.describe(module) + codes + ("" if choice == DEFAULT else f", {choice}") + lora
     return Report(converted, skipped)
 
 
 def unconvert(model: nn.Module) -> list[str]:
     """Undoes `convert`, also on a copy of a converted model. Returns the names of the modules that it restored."""
-    _check_model(model)
+    check_model(model)
     adapters = [*_expert_adapters(), LINEAR]
     found = [(name, module, a) for name, module in model.named_modules() for a in adapters if a.matches(module)]
     for name, module, adapter in found:
+        _refuse_codes(module, f"unconvert cannot restore {name or 'the model'}")
         if reason := adapter.revert_obstacle(module):
             raise ValueError(
                 f"unconvert cannot restore {name or 'the model'}, so it changed nothing: {reason}. "
                 "Load its state_dict into a new model instead."
             )
-    return [name for name, module, adapter in found if adapter.revert(module)]
+    restored = [name for name, module, adapter in found if adapter.revert(module)]
+    watch(model)
+    return restored
 
 
 def runs_in_mxfp8(module: nn.Module) -> bool:

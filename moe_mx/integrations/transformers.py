@@ -16,6 +16,7 @@ from moe_mx.integrations.conversion import runs_in_mxfp8
 from moe_mx.integrations.recognition import recognise
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.nn.reading import register_reader
+from moe_mx.nn.stored import config_for, weight_of
 
 NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
@@ -34,14 +35,17 @@ def _activation(module: Any) -> Callable[[Tensor], Tensor]:
 
 def _projection(module: Any, name: str) -> Weight:
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
-    weight = getattr(module, name)
-    bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return Weight(weight.mT if is_transposed(module) else weight, bias)
+    return weight_of(module, name, module.has_bias, is_transposed(module))
 
 
 def read_mlp(module: Any) -> MLP:
     up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    return MLP(up, _projection(module, "down_proj"), _activation(module), getattr(module, "moe_mx_config", DEFAULT))
+    return MLP(
+        up,
+        _projection(module, "down_proj"),
+        _activation(module),
+        config_for(module, getattr(module, "moe_mx_config", DEFAULT)),
+    )
 
 
 def _read(module: nn.Module) -> MLP | None:
@@ -62,9 +66,8 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
         raise NotImplementedError(f"{reason}: choose another experts_implementation")
     mlp = read_mlp(self)
     # Some families keep their residual stream in float32 beside bfloat16 weights.
-    hidden = (
-        hidden_states if torch.is_autocast_enabled(mlp.up.data.device.type) else hidden_states.to(mlp.up.data.dtype)
-    )
+    as_given = mlp.up.master is None or torch.is_autocast_enabled(mlp.up.data.device.type)
+    hidden = hidden_states if as_given else hidden_states.to(mlp.up.data.dtype)
     if not getattr(self, "has_post_expert_norm", False):
         return expert_mlp(hidden, top_k_index, top_k_weights, mlp).to(hidden_states.dtype)
 

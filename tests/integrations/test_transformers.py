@@ -207,7 +207,7 @@ def test_lora_on_expert_weights(family, device, convert_first):
     assert len(actual) == 4
     for name, gradient in actual.items():
         assert sweep.LEAST_ERROR < error(gradient, expected[name]) < sweep.MOST_ERROR, name
-    adapted = logits(model)
-    merged = model.merge_and_unload()
+    merged, eager = model.merge_and_unload(), eager.merge_and_unload()
+    moe_mx.convert(eager)
     assert quantized_layers(merged) == [True]
-    assert_close(logits(merged), adapted, 1e-2)
+    assert torch.equal(logits(merged), logits(eager))

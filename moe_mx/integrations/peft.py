@@ -1,0 +1,130 @@
+"""PEFT's LoRA on experts, as a low-rank path beside their weights.
+
+PEFT's own `ParamWrapper` adds the update to the whole weight on every call. Quantizing that sum would round most of a
+small update away, and its gradient would be a full wgrad. This one hands the experts the two factors. Its parameters,
+and so the adapter's files, are PEFT's.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from moe_mx.formats.weight import LowRank
+from moe_mx.integrations.adapter import is_transposed, set_class
+from moe_mx.integrations.adoption import is_ours
+from moe_mx.nn.frozen import PROJECTIONS, Frozen, freeze, frozen_of, thaw
+from moe_mx.nn.stored import LOW_RANK
+
+
+@dataclass
+class Unmerged:
+    """The codes of experts that are floats while adapters are merged into them, so that unmerging is exact."""
+
+    frozen: Frozen
+    parameters: dict[str, tuple[nn.Parameter, nn.Parameter]]
+    merged: set[str] = field(default_factory=set)
+
+    def restore(self, module: nn.Module) -> None:
+        device = module.get_parameter("down_proj").device
+        for parameter in (parameter for pair in self.parameters.values() for parameter in pair):
+            parameter.data = parameter.data.to(device)
+        freeze(module, self.frozen, self.parameters)
+
+
+def active_adapters(wrapper: Any) -> list[str]:
+    """Those whose update is not in the weights, and is to be added to them."""
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def factors(wrapper: Any, names: list[str], dtype: torch.dtype) -> LowRank:
+    """Several adapters are one, of the sum of their ranks."""
+    experts, pairs = wrapper.num_experts, []
+    # PEFT's B A has the shape of the parameter if it has swapped their sizes, and else that of its transpose.
+    out_by_in = getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed(wrapper.get_base_layer())
+    for name in names:
+        a = wrapper.lora_A[name].weight.unflatten(0, (experts, -1)) * wrapper.scaling[name]
+        b = wrapper.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
+        # Both are [E, rank, width], so that a kernel reads either along its rows.
+        pairs.append([x.to(dtype, memory_format=torch.contiguous_format).contiguous() for x in (a, b)])
+    a, b = pairs[0] if len(pairs) == 1 else (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
+    return LowRank(a, b.mT) if out_by_in else LowRank(b, a.mT)
+
+
+def why_own_route(wrapper: Any) -> str | None:
+    """Why a wrapper's update is added to the whole parameter, as PEFT does it."""
+    if not isinstance(wrapper, ParamWrapper):
+        return f"{type(wrapper).__name__} is a subclass of PEFT's ParamWrapper"
+    if wrapper.parameter_name not in PROJECTIONS:
+        return "it is no weight matrix of the experts"
+    dropouts = wrapper.lora_dropout.values()
+    if wrapper.lora_variant or any(wrapper.lora_bias.values()) or any(type(d) is not nn.Identity for d in dropouts):
+        return "it is a variant of LoRA, or has a bias or dropout"
+    return None
+
+
+class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
+    def _frozen(self) -> Frozen | None:
+        return frozen_of(self.get_base_layer()) if self.parameter_name in PROJECTIONS else None
+
+    def get_param(self) -> Tensor:
+        """Of codes, a tensor with the shape, dtype and device of their floats, which is all that PEFT reads."""
+        parameter, frozen = super().get_param(), self._frozen()
+        if frozen is None:
+            return parameter
+        floats = torch.zeros((), dtype=frozen.dtype, device=parameter.device).expand(frozen.shapes[self.parameter_name])
+        return floats.mT if frozen.transposed else floats
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        experts, names = self.get_base_layer(), active_adapters(self)
+        if not names or "adapter_names" in kwargs or why_own_route(self) or not is_ours(experts):
+            return super().forward(x, *args, **kwargs)
+        autocast = torch.is_autocast_enabled(x.device.type)
+        attribute = LOW_RANK + self.parameter_name
+        setattr(
+            experts, attribute, factors(self, names, torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
+        )
+        try:
+            return self.base_layer(x, *args, **kwargs)
+        finally:
+            delattr(experts, attribute)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """Codes become floats first. They could not hold a small update."""
+        experts = self.get_base_layer()
+        names = self.active_adapters if adapter_names is None else adapter_names
+        if any(name in self.lora_A for name in names) and (frozen := self._frozen()):
+            pairs = {name: (getattr(experts, name), getattr(experts, f"{name}_scales")) for name in frozen.shapes}
+            thaw(experts)
+            experts.moe_mx_unmerged = Unmerged(frozen, pairs)
+        super().merge(safe_merge, adapter_names)
+        if self.merged and self.parameter_name in PROJECTIONS and hasattr(experts, "moe_mx_unmerged"):
+            experts.moe_mx_unmerged.merged.add(self.parameter_name)
+
+    def unmerge(self) -> None:
+        experts = self.get_base_layer()
+        if self.merged and self._frozen():
+            raise ValueError(
+                f"the adapters of {self.parameter_name} cannot be unmerged: quantize_experts has rounded them into its "
+                "codes. Unmerge before quantizing."
+            )
+        super().unmerge()
+        if (unmerged := getattr(experts, "moe_mx_unmerged", None)) is not None:
+            unmerged.merged.discard(self.parameter_name)
+            if not unmerged.merged:
+                del experts.moe_mx_unmerged
+                unmerged.restore(experts)
+
+    def unload_and_optionally_merge_module(self, *args: Any, **kwargs: Any) -> nn.Module:
+        experts = super().unload_and_optionally_merge_module(*args, **kwargs)
+        vars(experts).pop("moe_mx_unmerged", None)
+        return experts
+
+
+def take_over(wrapper: nn.Module) -> None:
+    if type(wrapper) is lora.ParamWrapper:
+        set_class(wrapper, ParamWrapper)

@@ -1,0 +1,60 @@
+"""`load_pretrained` and `export_pretrained`. They import transformers only when they are called."""
+
+import os
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import nn
+
+from moe_mx import checks
+from moe_mx.formats.codes import REGIONS
+
+if TYPE_CHECKING:
+    from moe_mx.integrations.published.exporting import ExportReport
+
+Format = Literal["e4m3", "e2m1"]
+
+
+def load_pretrained(
+    source: str | os.PathLike[str], *, format: Format | None = None, trainable: bool = False, **options: Any
+) -> Any:
+    """A converted transformers model, from a folder or a name on the Hub. It runs no code from the checkpoint.
+
+    Experts in block FP8 or MXFP4 stay as they are published, frozen. Other quantized weights are expanded to floats.
+
+    format: quantizes experts that are published as floats while they are read, as `quantize_experts` would.
+    trainable: expands quantized experts to floats too, as master weights to train.
+    options: those of `from_pretrained`, such as `dtype` and `device_map`. `config` may be a `moe_mx.Config`.
+    """
+    checks.check_choice("format", format, (None, *REGIONS))
+    if format and trainable:
+        raise ValueError(f"format={format!r} freezes the experts, and trainable=True keeps them floats: pass only one")
+    for name in ("quantization_config", "state_dict", "variant", "gguf_file"):
+        if name in options:
+            raise TypeError(f"load_pretrained takes no {name}: it reads model.safetensors or its shards itself")
+    from moe_mx.integrations.published.loading import load
+
+    return load(os.fspath(source), format, trainable, options)
+
+
+def export_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    format: Format = "e4m3",
+    *,
+    merge: bool | Literal["stochastic"] = False,
+    tokenizer: Any = None,
+) -> "ExportReport":
+    """Writes a transformers model, with or without PEFT, as a checkpoint to serve. The model is left as it is.
+
+    folder: must be new or empty. It appears whole or not at all.
+    format: "e4m3" writes the experts in block FP8, as the codes that a forward pass under shared scales multiplies.
+        "e2m1" writes those of gpt-oss in MXFP4. All other weights stay floats.
+    merge: adds the active adapters to the weights. True rounds each sum to the nearest code, which can round a small
+        update away. "stochastic" rounds up or down at random, with a fixed seed, and so keeps it on average.
+    tokenizer: is saved too, by its `save_pretrained`.
+    """
+    checks.check_choice("format", format, tuple(REGIONS))
+    checks.check_choice("merge", merge, (False, True, "stochastic"))
+    from moe_mx.integrations.published.exporting import export
+
+    return export(model, folder, format, merge, tokenizer)

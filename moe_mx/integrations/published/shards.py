@@ -1,0 +1,100 @@
+"""The safetensors files of a transformers checkpoint, read and written a few tensors at a time."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 4 << 30
+
+
+class Header(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}): download or copy it again") from None
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    try:
+        names = json.loads(path.read_bytes())["weight_map"]
+        if all(Path(name).name == name for name in names.values()):
+            return names
+        cause = "it names a file outside its folder"
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {error}"
+    raise ValueError(f"{path} is damaged ({cause}): it must be JSON with a weight_map from tensors to shards")
+
+
+class Shards:
+    """`find` gives the path of one of the checkpoint's files, or None if it has no such file."""
+
+    def __init__(self, source: str, find: Callable[[str], Path | None]) -> None:
+        self.headers: dict[str, Header] = {}
+        self._open: dict[Path, Any] = {}
+        self._lock = threading.Lock()  # transformers reads from several threads
+        index = None if find(SINGLE) else find(INDEX)
+        listed = _read_index(index) if index else {}
+        for name in sorted(set(listed.values())) if index else [SINGLE]:
+            if (path := find(name)) is None:
+                wanted = f"{name}, which {INDEX} lists" if index else f"{SINGLE} or {INDEX}"
+                raise ValueError(f"{source} has no {wanted}")
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    tensor = file.get_slice(key)
+                    self.headers[key] = Header(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        if lost := next((key for key in listed if key not in self.headers), None):
+            raise ValueError(f"{lost} is missing from {listed[lost]} in {source}, where {INDEX} lists it")
+
+    def read(self, key: str, part: slice | None = None) -> Tensor:
+        path = self.headers[key].path
+        with self._lock:
+            file = self._open.get(path) or self._open.setdefault(path, _open(path))
+        return file.get_tensor(key) if part is None else file.get_slice(key)[part]
+
+    def release(self) -> None:
+        """Unmaps the files, so that what has been read stops counting as this process's memory."""
+        self._open.clear()
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Holds one shard in host memory at a time."""
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = size = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(shards)}.shard", {"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for key, tensor in tensors:
+        if pending and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        # A copy, since safetensors refuses tensors that share memory.
+        pending[key] = tensor.new_empty(tensor.shape, device="cpu").copy_(tensor.detach())
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    count = len(shards)
+    names: dict[str, str] = {}
+    for number, keys in enumerate(shards):
+        name = SINGLE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / f"{number}.shard").rename(folder / name)
+        names |= dict.fromkeys(keys, name)
+    if count > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": names}
+        (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")

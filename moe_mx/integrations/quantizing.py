@@ -1,0 +1,95 @@
+"""`quantize_experts`: freezes a model's experts, and keeps only their codes."""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from moe_mx import checks
+from moe_mx.config import DEFAULT, Config
+from moe_mx.formats.codes import REGIONS, Codes
+from moe_mx.integrations import adoption, conversion
+from moe_mx.integrations.adapter import is_transposed
+from moe_mx.integrations.published import saved
+from moe_mx.kernels.operands import BLOCK
+from moe_mx.nn.experts import Experts
+from moe_mx.nn.frozen import Frozen, describe, freeze, frozen_of, parameters_of, projections
+
+Format = Literal["e4m3", "e2m1"]
+
+
+def config_of(module: nn.Module) -> Config:
+    return module.config if isinstance(module, Experts) else getattr(module, "moe_mx_config", DEFAULT)
+
+
+def experts_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that run in MXFP8."""
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Experts) or conversion.runs_in_mxfp8(module)}
+
+
+def floats_of(module: nn.Module, name: str) -> Tensor:
+    """A projection of experts that are not quantized, as [E, out, in]."""
+    weight = module.get_parameter(name).detach()
+    return weight.mT if is_transposed(module) else weight
+
+
+def describe_floats(module: nn.Module, format: str, padded: bool = False) -> Frozen:
+    shapes = {name: tuple(floats_of(module, name).shape) for name in projections(module)}
+    return Frozen(format, shapes, module.get_parameter("down_proj").dtype, is_transposed(module), padded)
+
+
+def obstacle(module: Any, format: str) -> str | None:
+    """Why the experts cannot be read whole, or cannot be held in the format."""
+    if any(hasattr(parameter, "device_mesh") for parameter in module.parameters()):
+        return "its parameters are sharded; do this before expert_parallel and fully_shard, or on a gathered copy"
+    if getattr(getattr(module, "_hf_hook", None), "offload", False):
+        return "accelerate has offloaded its parameters; choose a device_map that keeps the experts in memory"
+    if len(projections(module)) != 2:
+        return "it must have the parameters down_proj and gate_up_proj or up_proj, with no parametrization"
+    shapes = (frozen_of(module) or describe_floats(module, format)).shapes
+    for name, (_, _, depth) in shapes.items():
+        if format == "e2m1" and depth % BLOCK:
+            return f"{name} takes {depth} inputs, but e2m1 needs a multiple of {BLOCK}; use e4m3"
+    return None
+
+
+def quantize_experts(model: nn.Module, format: Format = "e4m3") -> conversion.Report:
+    """Freezes the experts of an `Experts`, a `MoE` or a transformers model, and replaces their floats by codes.
+
+    format: "e4m3" has one scale for each 128 x 128 tile, and takes a byte a weight. "e2m1" is MXFP4, and takes 0.53.
+
+    A transformers model is converted first, unless it is converted already: then the experts that `convert` kept
+    unquantized stay so. Make the optimizer afterwards. If an argument is refused, the model is unchanged.
+    """
+    conversion.check_model(model)
+    checks.check_choice("format", format, tuple(REGIONS))
+    theirs = any(map(conversion.runs_in_mxfp8, model.modules()))
+    only_ours = experts_of(model) and not any("has_gate" in vars(module) for module in model.modules())
+    conversion_report = None if theirs or only_ours else conversion.convert(model)
+    chosen, adapted = experts_of(model), adoption.adopt(model)
+    for name, module in chosen.items():
+        reason, frozen = obstacle(module, format), frozen_of(module)
+        if frozen and frozen.format != format:
+            reason = f"it holds {frozen.format} codes, which would be rounded a second time; start from its floats"
+        for why in filter(None, map(adapted[module].get, projections(module))):
+            reason = f"its adapter takes PEFT's own route, which needs floats, since {why}"
+        if reason:
+            if conversion_report:
+                conversion.unconvert(model)
+            raise ValueError(f"quantize_experts cannot take {name or type(module).__name__}: {reason}")
+
+    saved.keep_codes_apart(model)
+    # Modules that share a parameter share its codes. Nothing here holds floats, so each is freed as it is replaced.
+    keys = {module: {name: id(getattr(module, name)) for name in projections(module)} for module in chosen.values()}
+    done: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for module, ids in keys.items():
+        if frozen_of(module) is None:
+            for name, key in ids.items():
+                if key not in done:
+                    done[key] = parameters_of(Codes.of(floats_of(module, name), format, config_of(module).rounding))
+            freeze(module, describe_floats(module, format), {name: done[key] for name, key in ids.items()})
+
+    converted = {name: describe(module) + adoption.describe(adapted[module]) for name, module in chosen.items()}
+    skipped = {name: "it is not converted" for name, module in model.named_modules() if "has_gate" in vars(module)}
+    skipped |= conversion_report.skipped if conversion_report else {}
+    return conversion.Report(converted, {name: reason for name, reason in skipped.items() if name not in chosen})
