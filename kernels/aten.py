@@ -55,4 +55,5 @@ def scaled_grouped_mm(a: Operand, b: Operand, groups: Groups, bias: Tensor | Non
     w_scales = b.scales.flatten(1).view(torch.float8_e8m0fnu)
     y = torch._scaled_grouped_mm(x, w.mT, x_scales, w_scales, groups.starts[1:], out_dtype=out.dtype)
     fill_tail(y, groups)
-    out.set_(y)  # torch cannot write into a given tensor, and a copy would be a pass over the whole result
+    # torch cannot write into a given tensor, and a copy would be a pass over the whole result.
+    out.set_(y.untyped_storage(), y.storage_offset(), y.shape, y.stride())

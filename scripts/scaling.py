@@ -17,6 +17,7 @@ class Layer(NamedTuple):
 
     tokens: int  # on each GPU
     hidden: int
+    intermediate: int
     experts: int
     k: int
     bf16_ms: float
@@ -32,8 +33,8 @@ class Links(NamedTuple):
 
 
 LAYERS = {
-    "dsv3": Layer(8192, 7168, 256, 8, 31.6, 17.0, {1: 19.7, 2: 20.0, 4: 23.9}),
-    "qwen3-235b": Layer(16384, 4096, 128, 8, 29.4, 14.8, {1: 18.3, 2: 19.6, 4: 22.7}),
+    "dsv3": Layer(8192, 7168, 2048, 256, 8, 31.6, 17.0, {1: 19.7, 2: 20.0, 4: 23.9}),
+    "qwen3-235b": Layer(16384, 4096, 1536, 128, 8, 29.4, 14.8, {1: 18.3, 2: 19.6, 4: 22.7}),
 }
 
 
@@ -55,8 +56,8 @@ def link_ms(traffic: float, ep: int, links: Links) -> float:
     return traffic / ep * max((near - 1) / links.nvlink, (ep - near) / links.network) / 1e6
 
 
-def prediction(layer: Layer, gpus: int, links: Links) -> str:
-    ep = min(gpus, layer.experts)
+def exchange(layer: Layer, ep: int, links: Links) -> tuple[list[float], float, dict[int, float]]:
+    """The bytes that a GPU sends with each wire, bf16's ms, and MXFP8's ms by the number of chunks."""
     per_token = copies(layer.experts, layer.k, ep)
     bf16, mxfp8 = (layer.tokens * per_token * bytes_of_a_copy(layer.hidden, layer.k, q) for q in (False, True))
     # Each byte on the wire is read from memory and written to it once more. One copy a token is in the sharded times.
@@ -64,9 +65,32 @@ def prediction(layer: Layer, gpus: int, links: Links) -> str:
     packing, wire = 2 * mxfp8 * (1 - 1 / per_token) / MEMORY_GB_S / 1e6, link_ms(mxfp8, ep, links)
     # Of the shorter of compute and traffic, one chunk's share cannot be hidden.
     times = {n: packing + max(ms, wire) + min(ms, wire) / n for n, ms in layer.sharded_ms.items()}
-    best = min(times, key=times.__getitem__)
-    sent = " | ".join(f"{traffic * (1 - 1 / ep) / 1e9:.2f}" for traffic in (bf16, mxfp8))
+    return [traffic * (1 - 1 / ep) for traffic in (bf16, mxfp8)], bf16_ms, times
+
+
+def prediction(layer: Layer, gpus: int, links: Links) -> str:
+    ep = min(gpus, layer.experts)
+    traffic, bf16_ms, times = exchange(layer, ep, links)
+    best, sent = min(times, key=times.__getitem__), " | ".join(f"{each / 1e9:.2f}" for each in traffic)
+    per_token = copies(layer.experts, layer.k, ep)
     return f"{gpus} | {ep} | {per_token:.1f} | {sent} | {bf16_ms:.0f} | {times[1]:.0f} | {times[best]:.0f} ({best})"
+
+
+def fsdp_bytes(weights: int, ranks: int, quantized: bool) -> float:
+    """What a rank sends for two gathers of these weights and one reduce-scatter of their gradient in bf16."""
+    gathered = 1 + 1 / 128**2 if quantized else 2
+    return weights * (2 * gathered + 2) * (1 - 1 / ranks)
+
+
+def fsdp_prediction(layer: Layer, gpus: int, ep: int, links: Links) -> str:
+    """With `ep` at least a node, the ranks that FSDP2 shards an expert over are all on different nodes."""
+    weights = layer.experts // ep * 3 * layer.hidden * layer.intermediate
+    traffic = [fsdp_bytes(weights, gpus // ep, quantized) for quantized in (False, True)]
+    (_, tokens), _, times = exchange(layer, ep, links)
+    on_network = tokens * (ep - NODE) / (ep - 1)
+    # Gathers and reductions hide behind the rest, but share the network with the all-to-alls.
+    ms = [max(min(times.values()), (each + on_network) / links.network / 1e6) for each in traffic]
+    return " | ".join([str(gpus), str(ep), *(f"{each / 1e9:.2f}" for each in traffic), *(f"{t:.0f}" for t in ms)])
 
 
 def tables(links: Links) -> list[str]:
@@ -78,11 +102,16 @@ def tables(links: Links) -> list[str]:
         "| layer | GPUs | ep | copies | bf16 GB | MXFP8 GB | bf16 ms | MXFP8 ms | with overlap, ms (chunks) |",
         "|---" * 9 + "|",
     ]
+    with_fsdp = [
+        '| layer | GPUs | ep | GB, gathering bf16 | `gather="mxfp8"` | ms, gathering bf16 | `gather="mxfp8"` |',
+        "|---" * 7 + "|",
+    ]
     for name, layer in LAYERS.items():
         times = " | ".join(f"{ms:.1f}" for ms in (layer.bf16_ms, layer.unsharded_ms, *layer.sharded_ms.values()))
         measured.append(f"| {name} | {layer.tokens} | {layer.hidden} | {times} |")
         predicted += [f"| {name} | {prediction(layer, gpus, links)} |" for gpus in GPUS]
-    return ["\n".join(measured), "\n".join(predicted)]
+        with_fsdp += [f"| {name} | {fsdp_prediction(layer, GPUS[-1], ep, links)} |" for ep in (8, 32, 64)]
+    return ["\n".join(table) for table in (measured, predicted, with_fsdp)]
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 python -m scripts.time_sharded
 """
 
+import argparse
 import copy
 import functools
 from collections.abc import Callable
@@ -17,13 +18,13 @@ from moe_mx.cli.bench.shapes import LAYERS, LayerShape, choices
 from moe_mx.cli.bench.timing import Clock
 from moe_mx.nn.baseline import bf16_experts
 
-CHUNKS = (1, 2, 4)
+EXCHANGES = ({"chunks": 1}, {"chunks": 2}, {"chunks": 4}, {"capacity": 1.0})
 # One GPU's share of each layer.
 SHAPES = {"dsv3": LAYERS["dsv3"], "qwen3-235b": LayerShape(16384, 4096, 1536, 16, 8)}
 
 
 def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]:
-    """Milliseconds in compiled bf16, unsharded, and sharded with each number of chunks."""
+    """Milliseconds in compiled bf16, unsharded, and sharded with each exchange."""
     index = choices(shape, 0, clock.device)
     with clock.device:
         layer = moe_mx.Experts(shape.experts, shape.hidden, shape.intermediate, dtype=torch.bfloat16)
@@ -38,22 +39,31 @@ def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]
     )
     times = [clock.ms(functools.partial(step, forward, layer)) for forward in (bf16, layer)]
     expected = step(layer, layer)[0].float()
-    for chunks in CHUNKS:
-        sharded = moe_mx.expert_parallel(copy.deepcopy(layer), mesh, chunks=chunks)
+    for options in EXCHANGES:
+        sharded = moe_mx.expert_parallel(copy.deepcopy(layer), mesh, **options)
         if not (step(sharded, sharded)[0] - expected).norm() < 0.01 * expected.norm():
-            raise SystemExit(f"the sharded layer is wrong with chunks={chunks}")
+            raise SystemExit(f"the sharded layer is wrong with {options}")
         times.append(clock.ms(functools.partial(step, sharded, sharded)))
     return times
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this needs a GPU")
-    torch.cuda.set_device(0)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    mesh, clock = init_device_mesh("cuda", (1,)), Clock(torch.device("cuda", 0), 0.6)
-    print(torch.cuda.get_device_name(), f"ms: compiled bf16, unsharded, and sharded with chunks in {CHUNKS}")
-    for name, shape in SHAPES.items():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--device", default="cuda", choices=("cuda", "cpu"), help="cpu tries the script on a tiny layer"
+    )
+    parser.add_argument("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side")
+    args = parser.parse_args()
+    on_gpu = args.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    mesh, clock = init_device_mesh(device.type, (1,)), Clock(device, args.seconds)
+    print(torch.cuda.get_device_name() if on_gpu else "CPU", f"ms: compiled bf16, unsharded, and with {EXCHANGES}")
+    for name, shape in (SHAPES if on_gpu else {"tiny": LayerShape(32, 64, 32, 4, 2)}).items():
         print(name, *(f"{ms:.1f}" for ms in time_layer(shape, mesh, clock)), flush=True)
     dist.destroy_process_group()
 

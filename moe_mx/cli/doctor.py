@@ -35,7 +35,7 @@ def _device(name: str | None) -> torch.device:
         raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
 
 
-def _environment(device: torch.device) -> dict[str, str]:
+def environment(device: torch.device) -> dict[str, str]:
     facts = {"python": f"{platform.python_version()} on {platform.platform()}"}
     for package in PACKAGES:
         found = next(iter(metadata.distributions(name=package)), None)
@@ -99,7 +99,7 @@ def _report(what: str, fault: str | None) -> bool:
 def run(args: argparse.Namespace) -> int:
     device = _device(args.device)
     print("Environment")
-    for name, fact in _environment(device).items():
+    for name, fact in environment(device).items():
         print(f"  {name:<24}{fact}")
     print("\nKernels")
     chosen = _show_choices(_requests(device, args.backend))

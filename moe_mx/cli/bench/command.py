@@ -22,7 +22,7 @@ from moe_mx.config import BACKENDS, Config
 from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable
 
-SUITES = ("op", "layer", "sweep", "others", "host", "linear")
+SUITES = ("op", "layer", "sweep", "others", "host", "linear", "parallel")
 ALL = ("op", "layer", "sweep")
 DEFAULT_TOKENS = 4096
 
@@ -121,6 +121,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"the suite is {unknown[0]!r}, but must be one of {', '.join(SUITES)}, all")
     if args.model is not None and (args.suite or args.shape or args.compile_only):
         raise UsageError("--model chooses what to time, so it takes no suite, --shape or --compile-only")
+    if "parallel" in args.suite and (args.suite[1:] or args.compile_only or args.graphs or args.modes):
+        raise UsageError("parallel runs alone: it takes no other suite, --compile-only, --graphs or --modes")
     if args.tokens and args.model is None:
         raise UsageError("--tokens goes with --model. Without one, give the tokens in --shape, or --loads for sweep")
     if not 0 <= args.skew <= 1:
@@ -165,6 +167,8 @@ def _run_suite(suite: str, cases: Iterator[Case], setup: Setup, run: dict[str, A
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
+    if args.suite == ["parallel"]:
+        return _run_parallel(args)
     cases = list(_cases(args))
     clock = Clock(torch.device(args.device), args.seconds, args.graphs)
     config = Config(scales=args.scales, backend=args.backend)
@@ -175,6 +179,15 @@ def run(args: argparse.Namespace) -> int:
         for line in suites.compile_in_parallel(cases, setup):
             print(line, flush=True)
         return 0
+    except KernelUnavailable as error:
+        raise UsageError(str(error)) from error
+
+
+def _run_parallel(args: argparse.Namespace) -> int:
+    from moe_mx.cli.bench import parallel  # torch.distributed takes seconds to import
+
+    try:
+        return parallel.run(args, {name: _shape(name, "parallel") for name in args.shape or ["qwen3-30b"]})
     except KernelUnavailable as error:
         raise UsageError(str(error)) from error
 
