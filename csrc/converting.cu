@@ -1,4 +1,4 @@
-// The grouped GEMM on weights as they are stored, for sm_90: floats, which it quantizes as it goes, or e4m3 codes.
+// The grouped GEMM for experts with few rows, which converts stored weights on their way to the tensor cores.
 //
 // It computes the transposed product, so that the weights are the tensor cores' register operand and the tokens come
 // from shared memory. A persistent block takes 128 columns by a pass of up to five slabs of one group's rows.
@@ -9,7 +9,6 @@
 
 constexpr int BLOCKS = 2;  // of a cluster, which share the loads of tokens
 constexpr int MOST_SLABS = 5;
-constexpr int OVERLAP_UP_TO = 4;  // with more slabs, no registers are left for a second product in flight
 constexpr int SLAB_BYTES = SLAB * 128, SCALE_WARPS = 2;
 static_assert(32 * SCALE_WARPS == SLAB, "a thread scales one token of each slab");
 static_assert(2 * SLAB == TILE, "a slab's scales lie in one chunk");
@@ -109,7 +108,8 @@ DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const TensorMap& x,
     _Pragma("unroll 1") for (int slab = 0; slab < slabs; ++slab, rings.slot.advance()) {
       if (!rings.owns_slot()) continue;
       barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);
-      if (threadIdx.x % 32 < BLOCKS) barrier_arrive_expecting_in_block(rings.slot_loaded(), SLAB_BYTES, threadIdx.x % 32);
+      const u32 lane = threadIdx.x % 32;
+      if (lane < BLOCKS) barrier_arrive_expecting_in_block(rings.slot_loaded(), SLAB_BYTES, lane);
       __syncwarp();
       if (elect_one())
         load_box_to_cluster<BLOCKS>(rings.tokens(), x, step * TILE, pass.row + slab * SLAB, 0, rings.slot_loaded());
@@ -117,36 +117,41 @@ DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const TensorMap& x,
   }
 }
 
-// The scales of stored codes: e8m0 bytes, or else floats.
-struct TileScales {
-  const u8* bytes;
-  const float* floats;
-  i64 group_stride, column_stride, step_stride;
-
-  DEVICE float at(const Pass& pass, int step) const {
-    const i64 place = pass.group * group_stride + pass.column / TILE * column_stride + step * step_stride;
-    return bytes ? scale_value(__ldg(bytes + place)) : __ldg(floats + place);
+// Of the share of a tile that falls to one of the scale warps.
+template <class W>
+DEVICE u32 amax_of_share(u32 tile, u32 thread) {
+  constexpr int VECTORS = sizeof(W) * TILE_BYTES / 16 / SLAB, AHEAD = 5;
+  uint4 v[VECTORS];
+  u32 words[2] = {};
+  UNROLL for (int i = -AHEAD; i < VECTORS; ++i) {
+    if (i >= 0) {
+      words[0] = larger_magnitudes<W>(words[0], larger_magnitudes<W>(v[i].x, v[i].y));
+      words[1] = larger_magnitudes<W>(words[1], larger_magnitudes<W>(v[i].z, v[i].w));
+    }
+    if (i + AHEAD < VECTORS) v[i + AHEAD] = load_shared_vector(tile + 16 * (thread + (i + AHEAD) * SLAB));
   }
-};
+  return warp_amax<W>(larger_magnitudes<W>(words[0], words[1]));
+}
 
 template <class W>
 DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pass, int n, int steps, bool rceil) {
   const u32 thread = threadIdx.x % SLAB, lane = threadIdx.x % 32;
   float coming = 0;
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step, rings.stage.advance(), rings.sheet.advance()) {
-    if (same<W, e4m3> && step % 32 == 0 && step + lane < steps && pass.column < n) coming = stored.at(pass, step + lane);
+    if (same<W, e4m3> && step % 32 == 0 && step + lane < steps && pass.column < n) {
+      const i64 place = stored.place(pass.group, pass.column, step + lane);
+      coming = stored.bytes ? finite_scale(__ldg(stored.bytes + place)) : __ldg(stored.floats + place);
+    }
     barrier_wait(rings.stage_loaded(), rings.stage.parity);
     float scale;
     u32 inverses = 0;
     if constexpr (same<W, e4m3>) {
       scale = __shfl_sync(ALL_LANES, coming, step % 32);
     } else {
-      const u32 own = __reduce_max_sync(ALL_LANES, largest_magnitude<W, SLAB>(rings.weights(), thread));
-      store_shared_word(rings.amaxes() + thread / 32 * 4, own);
+      store_shared_word(rings.amaxes() + thread / 32 * 4, amax_of_share<W>(rings.weights(), thread));
       meet<SLAB>(1);
       const uint2 both = load_shared_pair(rings.amaxes());
-      const u32 amax = max(both.x, both.y), peak = amax >> 16 | min(amax & 0xFFFF, 1u);
-      const ScalePair chosen = choose_scales(twice(peak, 0), rceil);
+      const ScalePair chosen = scale_for(max(both.x, both.y), rceil);
       scale = finite_scale(chosen.bytes & 255), inverses = chosen.inverses;
     }
     const SplitScale parts = split(scale);
@@ -168,41 +173,29 @@ DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pa
   }
 }
 
-template <class W>
-DEVICE void start_products(float (&d)[32], const u32 (&a)[4][4], Rings<W>& rings) {
-  barrier_wait(rings.slot_loaded(), rings.slot.parity);
-  pin(d);
-  mma_begin();
-  UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d, a[k], rings.tokens16() + 2 * k, k > 0);
-  mma_commit();
-  rings.slot.advance();
-}
-
+// While one warpgroup scales a product, the other has the tensor cores.
 template <int SLABS, bool SPLIT, class W>
 DEVICE void multiply_step(Rings<W>& rings, const u32 (&a)[4][4], float first, float (&sum)[MOST_SLABS][32]) {
-  constexpr bool OVERLAP = SLABS <= OVERLAP_UP_TO && !SPLIT;
-  Rings<W> behind = rings;
-  float products[2][32];
-  start_products(products[0], a, rings);
-  if (elect_one()) barrier_arrive(rings.stage_empty());
-  UNROLL for (int slab = 0; slab < SLABS; ++slab, behind.slot.advance()) {
-    float(&d)[32] = products[OVERLAP ? slab % 2 : 0];
-    const bool ahead = OVERLAP && slab + 1 < SLABS;
-    if (ahead) start_products(products[1 - slab % 2], a, rings);
-    else if (!OVERLAP && slab) start_products(d, a, rings);
-    uint4 factors[4];
-    const auto load_factors = [&](int j) { factors[j] = load_shared_vector(rings.factors(slab) + 64 * j + threadIdx.x % 4 * 16); };
-    constexpr int EARLY = SLABS < 4 ? 4 : 2;
-    UNROLL for (int j = 0; j < EARLY; ++j) load_factors(j);
-    if (ahead) mma_wait<1>();
-    else mma_wait();
+  constexpr int EARLY = SLABS < MOST_SLABS ? 4 : SPLIT ? 1 : 2;  // vectors of factors that there are registers for
+  UNROLL for (int slab = 0; slab < SLABS; ++slab, rings.slot.advance()) {
+    barrier_wait(rings.slot_loaded(), rings.slot.parity);
+    float d[32];
     pin(d);
-    if (elect_one()) barrier_arrive_in_block(behind.slot_empty(), behind.slot_owner());
+    mma_begin();
+    UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d, a[k], rings.tokens16() + 2 * k, k > 0);
+    mma_commit();
+    if (slab == 0 && elect_one()) barrier_arrive(rings.stage_empty());
+    const u32 own = rings.factors(slab) + threadIdx.x % 4 * 16;
+    uint4 factors[4];
+    UNROLL for (int j = 0; j < EARLY; ++j) factors[j] = load_shared_vector(own + 64 * j);
+    mma_wait();
+    pin(d);
+    if (elect_one()) barrier_arrive_in_block(rings.slot_empty(), rings.slot_owner());
     UNROLL for (int j = 0; j < 4; ++j) {
       const u32 four[4] = {factors[j].x, factors[j].y, factors[j].z, factors[j].w};
       UNROLL for (int i = 8 * j; i < 8 * j + 8; ++i)
         sum[slab][i] = fmaf(SPLIT ? d[i] * first : d[i], __uint_as_float(four[i / 4 % 2 * 2 + i % 2]), sum[slab][i]);
-      if (j + EARLY < 4) load_factors(j + EARLY);
+      if (j + EARLY < 4) factors[j + EARLY] = load_shared_vector(own + 64 * (j + EARLY));
     }
   }
 }
@@ -215,7 +208,13 @@ DEVICE void multiply(Rings<W>& rings, int warp, int steps, const float (&bias)[2
     const uint2 header = load_shared_pair(rings.header());
     const float first = __uint_as_float(header.y);
     u32 a[4][4];
-    load_codes<W, TRANSPOSED>(a, rings.weights(), header.x, warp);
+    const Boxes boxes{rings.weights(), rings.weights() + 2 * TILE_BYTES};
+    Fragment<W, TRANSPOSED> fragments[4];
+    constexpr int AHEAD = sizeof(W) == 4 ? 1 : 4;  // as many as there are registers for
+    UNROLL for (int k = -AHEAD; k < 4; ++k) {
+      if (k >= 0) fragments[k].to_codes(a[k], header.x);
+      if (k + AHEAD < 4) fragments[k + AHEAD].read(boxes, k + AHEAD, warp);
+    }
     pin(a);
     if (__all_sync(ALL_LANES, first == 1)) multiply_step<SLABS, false>(rings, a, first, sum);
     else multiply_step<SLABS, true>(rings, a, first, sum);
@@ -244,7 +243,7 @@ void converting_gemm(const __grid_constant__ TensorMap x, const __grid_constant_
                      Out* out, int groups, int m, int n, int steps, int most_slabs, int rceil) {
   Rings<W> rings{dynamic_shared_memory()};
   Passes passes{rings.base + rings.QUEUE};
-  if (threadIdx.x == 0) rings.init(), passes.init(MATH_WARPS + 1 + SCALE_WARPS);
+  if (threadIdx.x == 0) rings.init(), passes.init(BLOCKS * (MATH_WARPS + 1 + SCALE_WARPS));
   publish_barriers();
 
   const int warp = uniform(threadIdx.x / 32);
@@ -260,8 +259,7 @@ void converting_gemm(const __grid_constant__ TensorMap x, const __grid_constant_
     } else {
       const TileScales stored{scale_bytes, scale_floats, group_stride, column_stride, step_stride};
       passes.for_each([&](const Pass& pass) { scale_pass(rings, stored, pass, n, steps, rceil); });
-      fill_range<true>(out, i64(starts[groups]) * n, i64(m) * n, *fill, blockIdx.x * SLAB + threadIdx.x % SLAB,
-                       gridDim.x * SLAB);
+      if (warp == MATH_WARPS + 2) fill_spare_rows<true>(out, starts[groups], m, n, *fill);
     }
   } else {
     grow_registers<MATH_REGISTERS>();

@@ -12,97 +12,96 @@ template <class W, bool TRANSPOSED>
 constexpr bool NEIGHBOURS = (sizeof(W) == 2) != TRANSPOSED;
 
 template <bool NEIGHBOURS>
-DEVICE u32 column_in_warp(int which) {
-  const u32 quad = threadIdx.x % 32 / 4;
+DEVICE u32 column_in_warp(u32 which, u32 quad = threadIdx.x % 32 / 4) {
   return NEIGHBOURS ? 2 * quad + which : quad + 8 * which;
 }
 
-// The largest magnitude that `thread`, one of `READERS`, finds in its share of the tile, as the bits of a float32.
-template <class W, int READERS>
-DEVICE u32 largest_magnitude(u32 tile, u32 thread) {
-  constexpr int VECTORS = sizeof(W) * TILE_BYTES / 16 / READERS, AHEAD = 5;
-  uint4 v[VECTORS];
-  u32 words[2] = {};
-  UNROLL for (int i = -AHEAD; i < VECTORS; ++i) {
-    if (i >= 0) {
-      words[0] = larger_magnitudes<W>(words[0], larger_magnitudes<W>(v[i].x, v[i].y));
-      words[1] = larger_magnitudes<W>(words[1], larger_magnitudes<W>(v[i].z, v[i].w));
-    }
-    if (i + AHEAD < VECTORS) v[i + AHEAD] = load_shared_vector(tile + 16 * (thread + (i + AHEAD) * READERS));
+// Where the boxes lie. The first two are side by side, and so are the last two.
+struct Boxes {
+  u32 first, third;
+
+  DEVICE u32 operator[](u32 box) const { return (box < 2 ? first : third) + box % 2 * TILE_BYTES; }
+};
+
+// The scales of stored codes: e8m0 bytes, or else floats.
+struct TileScales {
+  const u8* bytes;
+  const float* floats;
+  i64 group_stride, column_stride, step_stride;
+
+  DEVICE i64 place(int group, int column, int step) const {
+    return group * group_stride + column / TILE * column_stride + step * step_stride;
   }
-  const u32 word = larger_magnitudes<W>(words[0], words[1]);
-  if constexpr (same<W, float>) return word & 0x7FFFFFFF;
-  else return __float_as_uint(to_float(W{u16(max(word & 0x7FFF, word >> 16 & 0x7FFF))})) & 0x7FFFFFFF;
+};
+
+// A warp's amax, as the bits of a float32, from each lane's larger_magnitudes.
+template <class W>
+DEVICE u32 warp_amax(u32 word) {
+  if constexpr (!same<W, float>) word = __float_as_uint(to_float(W{u16(max(word & 0x7FFF, word >> 16 & 0x7FFF))}));
+  return __reduce_max_sync(ALL_LANES, word & 0x7FFFFFFF);
 }
 
-// The codes of two pairs of 16-bit floats. `inverses` is the scale's inverse twice, in bf16.
+DEVICE ScalePair scale_for(u32 amax, bool rceil) {
+  const u32 peak = amax >> 16 | min(amax & 0xFFFF, 1u);
+  return choose_scales(twice(peak, 0), rceil);
+}
+
+// The codes of four floats. `inverses` is the scale's inverse twice, in bf16.
 template <class W>
-DEVICE u32 encode(u32 a, u32 b, u32 inverses) {
-  const Eight<W> x{{a, b}};
+DEVICE u32 encode(const u32* words, u32 inverses) {
+  Eight<W> x{};
+  UNROLL for (int i = 0; i < sizeof(W); ++i) x.words[i] = words[i];
   float v[4];
   UNROLL for (int pair = 0; pair < 2; ++pair) scale_pair(x, pair, inverses, v[2 * pair], v[2 * pair + 1]);
   return pack_e4m3(v[0], v[1], v[2], v[3]);
 }
 
-DEVICE u32 encode(u32 a, u32 b, u32 c, u32 d, u32 inverses) {
-  const auto scaled = [&](u32 bits) { return __uint_as_float(bits) * __uint_as_float(inverses << 16); };
-  return pack_e4m3(scaled(a), scaled(b), scaled(c), scaled(d));
-}
-
-// Fills the operands of a step's four products. swizzled() is linear in exclusive or, so that one address gives all.
+// A lane's share of the weights for one of a step's four products, as they are stored.
 template <class W, bool TRANSPOSED>
-DEVICE void load_codes(u32 (&a)[4][4], u32 tile, u32 inverses, u32 warp) {
-  const u32 lane = threadIdx.x % 32, quad = lane / 4, in_quad = lane % 4;
-  // Transposed, a lane reads its four depths from four rows. Lanes 2 and 3 of a quad take the last two rows first.
-  const u32 in_order = in_quad < 2 ? 0x3210 : 0x1032;
-  const u32 named_depth = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 2 + (lane / 8 % 2 ^ lane % 8 / 4) * 2;
+struct Fragment {
+  u32 words[4 * sizeof(W)];
 
-  if constexpr (sizeof(W) == 1 && !TRANSPOSED) {
-    const u32 first = tile + swizzled(16 * warp + lane % 16, lane / 16);
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const uint4 v = load_matrices<false>(first ^ swizzled(0, 2 * k));
-      a[k][0] = v.x, a[k][1] = v.y, a[k][2] = v.z, a[k][3] = v.w;
-    }
-  } else if constexpr (sizeof(W) == 1) {
-    const u32 even = in_quad < 2 ? 0x6420 : 0x2064, odd = even + 0x1111;
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const uint4 v = load_matrices<true>(tile + swizzled(named_depth, warp) + k * 32 * 128);
-      a[k][0] = __byte_perm(v.x, v.y, even), a[k][1] = __byte_perm(v.x, v.y, odd);
-      a[k][2] = __byte_perm(v.z, v.w, even), a[k][3] = __byte_perm(v.z, v.w, odd);
-    }
-  } else if constexpr (sizeof(W) == 2 && !TRANSPOSED) {
-    const u32 first = tile + swizzled(16 * warp + 2 * quad, in_quad / 2) + in_quad % 2 * 8;
-    uint2 v[16];
-    UNROLL for (int i = 0; i < 16; ++i)
-      v[i] = load_shared_pair((first ^ swizzled(i % 2, i / 2 % 4 * 2)) + i / 8 * TILE_BYTES);
-    UNROLL for (int i = 0; i < 16; ++i) a[i / 4][i % 4] = encode<W>(v[i].x, v[i].y, inverses);
-  } else if constexpr (sizeof(W) == 2) {
-    const u32 first = tile + warp / 4 * TILE_BYTES + swizzled(named_depth, warp % 4 * 2);
-    uint4 v[8];
-    UNROLL for (int i = 0; i < 8; ++i) v[i] = load_matrices<true>((first ^ swizzled(0, i % 2)) + i / 2 * 32 * 128);
-    UNROLL for (int i = 0; i < 8; ++i) {
-      a[i / 2][i % 2] = __byte_perm(encode<W>(v[i].x, v[i].y, inverses), 0, in_order);
-      a[i / 2][i % 2 + 2] = __byte_perm(encode<W>(v[i].z, v[i].w, inverses), 0, in_order);
-    }
-  } else if constexpr (!TRANSPOSED) {
-    const bool odd = quad % 2;  // reads its second 16 depths first
-    const u32 first = tile + swizzled(16 * warp + quad, 4 * odd + in_quad);
-    UNROLL for (int i = 0; i < 8; ++i) {
-      u32 codes[2];
-      UNROLL for (int j = 0; j < 2; ++j) {
-        const uint4 v = load_shared_vector((first ^ swizzled(0, 4 * j)) + i / 2 * TILE_BYTES + i % 2 * 8 * 128);
-        codes[j] = encode(v.x, v.y, v.z, v.w, inverses);
-      }
-      a[i / 2][i % 2] = odd ? codes[1] : codes[0], a[i / 2][i % 2 + 2] = odd ? codes[0] : codes[1];
-    }
-  } else {
-    const u32 row = 4 * in_quad + (in_quad & 2);
-    const u32 first = tile + warp / 2 * TILE_BYTES + swizzled(row, warp % 2 * 4 + quad / 2) + quad % 2 * 8;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      uint2 v[4];
-      UNROLL for (int j = 0; j < 4; ++j) v[j] = load_shared_pair((first ^ swizzled(j, 0)) + i * 16 * 128);
-      a[i / 2][i % 2 * 2] = __byte_perm(encode(v[0].x, v[1].x, v[2].x, v[3].x, inverses), 0, in_order);
-      a[i / 2][i % 2 * 2 + 1] = __byte_perm(encode(v[0].y, v[1].y, v[2].y, v[3].y, inverses), 0, in_order);
+  DEVICE void set(int at, int stride, uint2 v) { words[at] = v.x, words[at + stride] = v.y; }
+  DEVICE void set(int at, int stride, uint4 v) { set(at, 1, uint2{v.x, v.y}), set(at + stride, 1, uint2{v.z, v.w}); }
+
+  // swizzled() is linear in exclusive or, so one address gives all the others.
+  // Transposed, a lane reads its four depths from four rows. Lanes 2 and 3 of a quad take the last two rows first.
+  DEVICE void read(Boxes boxes, int k, u32 warp) {
+    const u32 lane = threadIdx.x % 32, quad = lane / 4, in_quad = lane % 4;
+    const u32 named_depth = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 2 + (lane / 8 % 2 ^ lane % 8 / 4) * 2;
+    if constexpr (sizeof(W) == 1 && !TRANSPOSED) {
+      set(0, 2, load_matrices<false>((boxes[0] + swizzled(16 * warp + lane % 16, lane / 16)) ^ swizzled(0, 2 * k)));
+    } else if constexpr (sizeof(W) == 1) {
+      set(0, 2, load_matrices<true>(boxes[0] + swizzled(named_depth, warp) + k * 32 * 128));
+    } else if constexpr (sizeof(W) == 2 && !TRANSPOSED) {
+      const u32 first = boxes[0] + swizzled(16 * warp + 2 * quad, in_quad / 2) + in_quad % 2 * 8;
+      UNROLL for (int i = 0; i < 4; ++i)
+        set(2 * i, 1, load_shared_pair((first ^ swizzled(i % 2, k % 2 * 4 + i / 2 * 2)) + k / 2 * TILE_BYTES));
+    } else if constexpr (sizeof(W) == 2) {
+      const u32 first = boxes[0] + warp / 4 * TILE_BYTES + swizzled(named_depth, warp % 4 * 2);
+      UNROLL for (int i = 0; i < 2; ++i) set(2 * i, 4, load_matrices<true>((first ^ swizzled(0, i)) + k * 32 * 128));
+    } else if constexpr (!TRANSPOSED) {
+      const u32 first = boxes[k] + swizzled(16 * warp + quad, quad % 2 * 4 + in_quad);  // odd quads: last 16 first
+      UNROLL for (int i = 0; i < 4; ++i)
+        set(4 * i, 2, load_shared_vector((first ^ swizzled(0, i / 2 * 4)) + i % 2 * 8 * 128));
+    } else {
+      const u32 first = boxes[warp / 2] + swizzled(4 * in_quad + (in_quad & 2), warp % 2 * 4 + quad / 2) + quad % 2 * 8;
+      UNROLL for (int i = 0; i < 8; ++i)
+        set(i / 4 * 8 + i % 4, 4, load_shared_pair((first ^ swizzled(i % 4, 0)) + (2 * k + i / 4) * 16 * 128));
     }
   }
-}
+
+  DEVICE void to_codes(u32 (&a)[4], u32 inverses) const {
+    const bool swapped = threadIdx.x & 2, odd_quad = threadIdx.x & 4;
+    u32 codes[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (sizeof(W) == 1) codes[i] = words[i];
+      else codes[i] = encode<W>(words + i * sizeof(W), inverses);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if constexpr (!TRANSPOSED) a[i] = sizeof(W) == 4 && odd_quad ? codes[i ^ 2] : codes[i];
+      else if constexpr (sizeof(W) > 1) a[i] = __byte_perm(codes[i], 0, swapped ? 0x1032 : 0x3210);
+      else a[i] = __byte_perm(codes[i & 2], codes[i | 1], (swapped ? 0x2064 : 0x6420) + i % 2 * 0x1111);
+    }
+  }
+};

@@ -1,4 +1,4 @@
-// What the two GEMMs share. A block has two warpgroups that multiply, and one that serves them.
+// What the GEMMs share. A block has two warpgroups that multiply, and one that serves them.
 #pragma once
 #include "floats.cuh"
 
@@ -19,7 +19,8 @@ DEVICE float finite_scale(u32 byte) { return fmaxf(__uint_as_float(byte << 23), 
 
 // A product of codes has two scales, of a tile and of a row. Times a usual tile scale, from 2^-22 to 1, any row scale
 // gives a factor that float32 holds.
-DEVICE bool is_usual(u32 exponent) { return exponent - (127 - 22) <= 22; }
+constexpr u32 USUAL_ODDNESS = 22;
+DEVICE u32 oddness(u32 exponent) { return 127 - exponent; }
 
 // Any other is split. The product takes `first`, which is as much as it can bear, and the factor takes the rest.
 // A factor then leaves float32's range only if the result does, and 0 stays 0.
@@ -31,19 +32,22 @@ struct SplitScale {
 
 DEVICE SplitScale split(float scale) {
   const u32 exponent = __float_as_uint(scale) >> 23 & 255;
-  const u32 first = is_usual(exponent) ? 127 : min(max(exponent, 127u - 100), 127u + 100);
-  return {exponent == 255 ? not_a_number() : __uint_as_float(first << 23), scale * __uint_as_float((254 - first) << 23)};
+  const u32 first = oddness(exponent) <= USUAL_ODDNESS ? 127 : min(max(exponent, 127u - 100), 127u + 100);
+  const float rest = scale * __uint_as_float((254 - first) << 23);
+  return {exponent == 255 ? not_a_number() : __uint_as_float(first << 23), rest};
 }
 
-// Sets out[first:end], with `thread` one of `threads`. `out` is aligned to 16 bytes if VECTOR, and so are the bounds.
+// Sets the rows of no group, from `used` on. One warp of each block calls it. If VECTOR, rows are aligned to 16 bytes.
 template <bool VECTOR, class Out>
-DEVICE void fill_range(Out* out, i64 first, i64 end, float value, i64 thread, i64 threads) {
+DEVICE void fill_spare_rows(Out* out, int used, int m, int n, float value) {
+  const i64 first = i64(used) * n, end = i64(m) * n;
+  const i64 thread = blockIdx.x * 32 + threadIdx.x % 32, threads = gridDim.x * 32;
   if constexpr (VECTOR) {
     const u32 word = same<Out, float> ? __float_as_uint(value) : pack<Out>(value, value);
     constexpr int STEP = 16 / sizeof(Out);
-    for (i64 i = first + thread * STEP; i < end; i += threads * STEP)
+    _Pragma("unroll 1") for (i64 i = first + thread * STEP; i < end; i += threads * STEP)
       *reinterpret_cast<uint4*>(out + i) = uint4{word, word, word, word};
   } else {
-    for (i64 i = first + thread; i < end; i += threads) out[i] = from_float<Out>(value);
+    _Pragma("unroll 1") for (i64 i = first + thread; i < end; i += threads) out[i] = from_float<Out>(value);
   }
 }

@@ -1,7 +1,7 @@
 // Hands a GEMM's tiles out as it runs, so that a multiprocessor that another kernel holds costs only its share.
 //
-// A cluster starts with the tile of its own number, and draws a ticket for each later one from a counter in global
-// memory. One warp of its first block draws, works out each block's tile and posts it in that block's shared memory.
+// A cluster draws a ticket for each tile from a counter in global memory. One warp of its first block draws, works out
+// each block's tile and posts it in that block's shared memory.
 #pragma once
 #include "ptx.cuh"
 
@@ -26,11 +26,11 @@ struct TileQueue {
   DEVICE u32 taken() const { return posted() + 8; }
   DEVICE u32 asked() const { return base + SLOTS * SLOT_BYTES; }
 
-  // `readers` warps of each block call for_each.
+  // `readers` warps of the cluster call for_each.
   DEVICE void init(int readers) const {
     for (TileQueue each{base}; each.turn < SLOTS; ++each.turn) {
       barrier_init(each.posted(), 1);
-      barrier_init(each.taken(), BLOCKS * readers);
+      barrier_init(each.taken(), readers);
     }
     barrier_init(asked(), 1);
   }
@@ -40,27 +40,53 @@ struct TileQueue {
     if (blockIdx.x % BLOCKS == 0 && threadIdx.x % 32 == 0) barrier_arrive(asked());
   }
 
-  // A whole warp calls it, with a schedule that has count() and tile_at(index, rank). Indices only grow.
+  DEVICE void post(const Words& words) {
+    const u32 lane = threadIdx.x % 32;
+    barrier_wait(taken(), parity() ^ 1);
+    if (lane < BLOCKS) {
+      barrier_arrive_expecting_in_block(posted(), TILE_ROOM, lane);
+      UNROLL for (int i = 0; i < 2; ++i) send_vector(slot() + 16 * i, words.vectors[i], posted(), lane);
+    }
+    __syncwarp();
+  }
+
+  // Lane r gives its tile to block r. Returns when the next is wanted.
+  template <class Work>
+  DEVICE void hand_out(const Tile& tile, Work meanwhile) {
+    Words words{};
+    words.tile = tile;
+    post(words);
+    meanwhile();
+    barrier_wait(asked(), turn++ % 2);
+  }
+
+  // A whole warp of the first block calls it. `work` gets the numbers that the cluster draws, and hands tiles out.
+  // Unless it may WAIT for the work of a lower number, a cluster starts with its own number and saves a draw.
+  template <bool WAIT, class Work>
+  DEVICE void deal(u32 count, u32* tickets, Work work) {
+    const u32 clusters = gridDim.x / BLOCKS, undrawn = WAIT ? 0 : clusters;
+    // Each cluster stops at its first number past the count, so the last draw of all wraps the counter to zero.
+    const auto draw = [&] {
+      u32 index = count;
+      if (threadIdx.x % 32 == 0 && count > undrawn)
+        index = undrawn + atomicInc(tickets, count - undrawn + clusters - 1);
+      return uniform(index);
+    };
+    for (u32 index = WAIT ? draw() : blockIdx.x / BLOCKS; index < count; index = draw()) work(index);
+    Words end{};
+    end.fields[0] = -1;
+    post(end);
+    // This block must outlive the other blocks' last arrivals at its barriers.
+    for (int i = 1; i < SLOTS; ++i) ++turn, barrier_wait(taken(), parity() ^ 1);
+  }
+
+  // For a schedule that has count() and tile_at(index, rank). Its indices only grow.
   template <class Schedule>
   DEVICE void deal(Schedule schedule, u32* tickets) {
     if (blockIdx.x % BLOCKS) return;
-    const u32 lane = threadIdx.x % 32, clusters = gridDim.x / BLOCKS, count = schedule.count();
-    for (u32 index = blockIdx.x / BLOCKS;; ++turn) {
-      Words words{{{-1}}};
-      if (index < count) words.tile = schedule.tile_at(index, lane % BLOCKS);
-      barrier_wait(taken(), parity() ^ 1);
-      if (lane < BLOCKS) {
-        barrier_arrive_expecting_in_block(posted(), TILE_ROOM, lane);
-        UNROLL for (int i = 0; i < 2; ++i) send_vector(slot() + 16 * i, words.vectors[i], posted(), lane);
-      }
-      if (index >= count) break;
-      barrier_wait(asked(), turn % 2);
-      // Each tile is followed by one draw, so the last draw of all wraps the counter to zero.
-      if (lane == 0) index = count > clusters ? clusters + atomicInc(tickets, count - 1) : count;
-      index = uniform(index);
-    }
-    // This block must outlive the other blocks' last arrivals at its barriers.
-    for (int i = 1; i < SLOTS; ++i) ++turn, barrier_wait(taken(), parity() ^ 1);
+    deal<false>(schedule.count(), tickets, [&](u32 index) {
+      hand_out(schedule.tile_at(index, threadIdx.x % BLOCKS), [] {});
+    });
   }
 
   template <class Work>

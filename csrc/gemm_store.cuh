@@ -68,7 +68,7 @@ DEVICE void copy_some_rows(u32 piece, const Result<Out>& out, Place at, int colu
 // RAGGED rows may end elsewhere.
 //
 // A tile's stores in one burst would hold up the next tile's loads, so they wait here, and leave one at a time.
-template <class Out, Store STORE, bool ACCUMULATE, bool RAGGED, int HALVES>
+template <class Out, Store STORE, bool ACCUMULATE, bool RAGGED, int HALVES, Stay STAY>
 struct Writer {
   static constexpr int PER_HALF = sizeof(Out), PIECES = HALVES * PER_HALF, ROUND = BUFFERS < PIECES ? BUFFERS : PIECES;
   static constexpr int PIECE_COLUMNS = TILE / PER_HALF;
@@ -82,21 +82,20 @@ struct Writer {
     if (STORE == Store::STRIDED || !waiting) return;
     const u32 piece = staging + (ROUND - waiting) * PIECE_BYTES;
     if (elect_one()) {
-      if constexpr (STORE == Store::ROWS) store_box<ACCUMULATE>(piece, out.map, next.column, next.row, next.batch);
-      else store_box<ACCUMULATE>(piece, out.map, next.row, next.column, next.batch);
+      const int x = STORE == Store::ROWS ? next.column : next.row, y = STORE == Store::ROWS ? next.row : next.column;
+      store_box<ACCUMULATE, STAY>(piece, out.map, x, y, next.batch);
       commit_stores();
     }
     --waiting, next.column += PIECE_COLUMNS;
   }
 
-  // A short tile has too few steps to send a piece in each.
-  DEVICE void keep_at_most(int pieces) {
-    _Pragma("unroll 1") while (waiting > pieces) send_one();
+  DEVICE void send_all() {
+    _Pragma("unroll 1") while (waiting) send_one();
   }
 
   // Afterwards, the shared memory is free.
   DEVICE void finish() {
-    keep_at_most(0);
+    send_all();
     wait_for_stores();
     __syncwarp();
   }

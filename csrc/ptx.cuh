@@ -236,10 +236,26 @@ DEVICE void grow_registers() {
 
 // The tensor memory accelerator. Coordinates run from the contiguous dimension outwards.
 
+// How long data should stay in L2.
+enum class Stay { USUAL, BRIEFLY };
+
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+template <Stay STAY = Stay::USUAL>
 DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
-               : "memory");
+  if constexpr (STAY == Stay::BRIEFLY)
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier),
+                 "l"(evict_first())
+                 : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+                 : "memory");
 }
 
 template <int BLOCKS>
@@ -257,14 +273,18 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
                : "memory");
 }
 
-// Every thread that wrote a box calls this before one of them stores it.
+// Goes between the writing of a box and its store by TMA.
 DEVICE void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <bool ADD>
+template <bool ADD, Stay STAY = Stay::USUAL>
 DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
   if constexpr (ADD)
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
                  " [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z)
+                 : "memory");
+  else if constexpr (STAY == Stay::BRIEFLY)
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "l"(evict_first())
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
@@ -280,17 +300,40 @@ DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LEFT) : "memory");
 }
 
+// Passing data to other blocks through global memory, where TMA may write it and read it.
+
+// Waits until this thread's stores by TMA are written.
+DEVICE void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Sets a flag once every store that this thread knows of is visible on the whole GPU, which takes over a microsecond.
+DEVICE void announce(u32* flag, u32 value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Afterwards, TMA can read what was stored before the value was announced.
+DEVICE u32 announced(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1]; fence.proxy.async.global;" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+// The same within a block, through shared memory.
+DEVICE void announce_in_block(u32 flag, u32 value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(flag), "r"(value) : "memory");
+}
+
+DEVICE u32 announced_in_block(u32 flag) {
+  u32 value;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(flag) : "memory");
+  return value;
+}
+
 // Warpgroup products: d[64 x n] (+)= a[64 x 32 bytes] b[n x 32 bytes]^T, with n / 2 registers in d.
 // In d, register i of lane l in warp w is row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2.
 
 DEVICE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Waits for all batches of products but the last LEFT.
-template <int LEFT = 0>
-DEVICE void mma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
-}
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Rows of 128 bytes under the 128-byte swizzle, from `address16`, the address in units of 16 bytes.
 DEVICE u64 matrix_descriptor(u32 address16) { return address16 | u64(1024 / 16) << 32 | u64(1) << 62; }

@@ -1,4 +1,4 @@
-"""Whether a GEMM should convert its weights as it loads them, from what the host knows. The result is the same."""
+"""How a GEMM should come by its weights' codes, from what the host knows. Every way gives the same result."""
 
 from torch import Tensor
 
@@ -8,12 +8,20 @@ ADDRESSABLE = "weights and a result in aligned rows"
 FEW_ROWS = "few rows for each expert"
 TRAITS = (ADDRESSABLE, FEW_ROWS)
 
-MOST_ROWS = 384
+# The mean rows of an expert up to which converting weights on each pass over them is faster than converting them once.
+MOST_ROWS = 704
+MOST_ROWS_IF_SHALLOW, SHALLOW = 512, 2048  # 16-bit weights of little depth, whose converting the products hide best
+MOST_ROWS_IF_READY = 64
 
 
 def is_transposed(w: Tensor) -> bool:
     """Whether the depth of weights [E, rows, depth] is their outer dimension in memory."""
     return w.stride(2) != 1
+
+
+def is_ready(w: StoredWeights) -> bool:
+    """Whether the tensor cores can read the weights as they are."""
+    return w.scales is not None and not is_transposed(w.values)
 
 
 def _addressable(w: Tensor, out: Tensor) -> bool:
@@ -26,5 +34,7 @@ def _addressable(w: Tensor, out: Tensor) -> bool:
 
 
 def traits_of(w: StoredWeights, groups: Groups, out: Tensor) -> tuple[str, ...]:
-    holds = {ADDRESSABLE: _addressable(w.values, out), FEW_ROWS: groups.rows <= MOST_ROWS * groups.num_groups}
+    shallow = w.values.element_size() == 2 and w.values.shape[2] <= SHALLOW
+    most = MOST_ROWS_IF_READY if is_ready(w) else MOST_ROWS_IF_SHALLOW if shallow else MOST_ROWS
+    holds = {ADDRESSABLE: _addressable(w.values, out), FEW_ROWS: groups.rows <= most * groups.num_groups}
     return tuple(trait for trait, true in holds.items() if true)

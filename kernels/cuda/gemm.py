@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_mx.kernels.cuda import tiling
 from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned, ceil_div
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned, ceil_div, round_up
 from moe_mx.kernels.registry import SHARED
 
 GEMM = Entry("gemm.cu", "gemm", 384, 227 * 1024)
@@ -26,16 +26,24 @@ class Store(Enum):
 
 
 class Factor(NamedTuple):
-    """One side of a product: contiguous codes with their scales, or bf16 values without."""
+    """One side of a product: codes with their scales, or floats without. Its rows are contiguous and aligned."""
 
     values: Tensor
     scales: Tensor | None = None
 
     def tensor_map(self, box_rows: int) -> TensorMap:
+        """In bytes. The stride of a dimension of one may be anything, so it is not used."""
         *batches, rows, depth = self.values.shape
-        pitch = depth * self.values.element_size()
-        sizes = (pitch, rows, batches[0] if batches else 1)
-        return TensorMap(self.values.data_ptr(), torch.uint8, sizes, (pitch, pitch * rows), (128, box_rows))
+        size, batch = self.values.element_size(), batches[0] if batches else 1
+        pitch = self.values.stride(-2) * size if rows > 1 else round_up(depth * size, 16)
+        strides = (pitch, self.values.stride(0) * size if batch > 1 else pitch * rows)
+        return TensorMap(self.values.data_ptr(), torch.uint8, (depth * size, rows, batch), strides, (128, box_rows))
+
+
+def map_of_rows(out: Tensor, box_rows: int) -> TensorMap:
+    """Of a contiguous matrix, in boxes 128 bytes wide."""
+    (m, n), size = out.shape, out.element_size()
+    return TensorMap(out.data_ptr(), out.dtype, (n, m, 1), (n * size, m * n * size), (128 // size, box_rows))
 
 
 def _in_sixteens(first: int, second: int) -> bool:
@@ -54,14 +62,13 @@ def _result_map(out: Tensor, strides: tuple[int, ...], accumulate: bool) -> tupl
     return Store.STRIDED, TensorMap(0, out.dtype, (0, 0, 0), (0, 0), (0, 0))
 
 
-def _multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
+def multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Tensor, accumulate: bool) -> None:
     """A 3D `out` makes it wgrad."""
     if not out.numel():
         return
     wgrad, (m, n), count = out.ndim == 3, out.shape[-2:], groups.num_groups
     steps = a.values.shape[-1] * a.values.element_size() // 128
-    # On average, a group's last chunk is half full.
-    chunks = max(1, min(groups.num_chunks, groups.rows, groups.rows // TILE + ceil_div(count, 2)))
+    chunks = tiling.likely_chunks(groups)
     work = (count, ceil_div(m, TILE), n, ceil_div(chunks * steps, count)) if wgrad else (1, chunks, n, steps)
     halves, band, blocks = tiling.choose(*work, tiling.usable_multiprocessors(out.device))
     strides = out.stride() if wgrad else (m * n, n, 1)
@@ -78,7 +85,7 @@ def _multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Te
     )
 
 
-def _scaled(operand: Operand) -> Factor:
+def scaled(operand: Operand) -> Factor:
     return Factor(aligned(operand.codes), aligned(operand.scales))
 
 
@@ -102,26 +109,26 @@ def _transposed(x: Tensor, groups: Groups, terms: int, low_terms: int) -> Factor
 
 @cuda_kernel("grouped_gemm", priority=21, formats=("e4m3",), needs=(SHARED,))
 def grouped_gemm(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
-    _multiply(_scaled(a), _scaled(b), groups, bias, out, False)
+    multiply(scaled(a), scaled(b), groups, bias, out, False)
 
 
 @cuda_kernel("grouped_gemm", formats=("e4m3",))
 def grouped_gemm_via_bf16(a: Operand, b: Operand, groups: Groups, bias: Tensor | None, out: Tensor) -> None:
-    _multiply(_expanded(a, groups.chunks), _expanded(b), groups, bias, out, False)
+    multiply(_expanded(a, groups.chunks), _expanded(b), groups, bias, out, False)
 
 
 @cuda_kernel("grouped_wgrad", priority=21, formats=("e4m3",), needs=(SHARED,))
 def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
-    _multiply(_scaled(a), _scaled(b), groups, None, out, accumulate)
+    multiply(scaled(a), scaled(b), groups, None, out, accumulate)
 
 
 @cuda_kernel("grouped_wgrad", formats=("e4m3",))
 def grouped_wgrad_via_bf16(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
-    _multiply(_expanded(a), _expanded(b), groups, None, out, accumulate)
+    multiply(_expanded(a), _expanded(b), groups, None, out, accumulate)
 
 
 @cuda_kernel("unquantized_wgrad")
 def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool) -> None:
     """fp16 and fp32 values are split in two bf16 parts, which keep 16 bits of them."""
     terms = 1 if a.dtype == b.dtype == torch.bfloat16 else 3
-    _multiply(_transposed(a, groups, terms, 0b100), _transposed(b, groups, terms, 0b010), groups, None, out, accumulate)
+    multiply(_transposed(a, groups, terms, 0b100), _transposed(b, groups, terms, 0b010), groups, None, out, accumulate)

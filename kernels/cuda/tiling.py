@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from moe_mx.kernels.cuda import driver
-from moe_mx.kernels.operands import TILE, ceil_div
+from moe_mx.kernels.operands import TILE, Groups, ceil_div
 
 # Costs, in the time of one step of depth on a 128 x 128 half of a wide tile.
 NARROW_STEP = 1.2  # a narrow tile loads more for each product
@@ -14,6 +14,8 @@ HALF_STORE = 1.0
 TILE_START = 0.5
 
 BAND_COLUMNS = 2048
+FEW_STEPS = 2  # so shallow a B fits in L2, and whole rows are faster to write
+LEAD_STEPS, LEAD_SHARE = 8, 1 / 6  # a panel stays ahead of its tiles by these steps, and this share of its depth
 
 SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
 
@@ -29,6 +31,21 @@ def usable_multiprocessors(device: torch.device) -> int:
     return max(2, driver.multiprocessors(device) - max(0, torch._C._get_sm_carveout_experimental() or 0))
 
 
+def likely_chunks(groups: Groups) -> int:
+    """On average, a group's last chunk is half full."""
+    return max(1, min(groups.num_chunks, groups.rows, groups.rows // TILE + ceil_div(groups.num_groups, 2)))
+
+
+def band_of(columns: int, halves: int) -> int:
+    across = ceil_div(columns, halves * TILE)
+    return ceil_div(across, ceil_div(across * halves * TILE, BAND_COLUMNS))
+
+
+def lead_of(steps: int, blocks: int) -> int:
+    """How many tiles before its first use a panel is converted. Too few stall the loads, and too many miss L2."""
+    return int(blocks // 2 * (LEAD_STEPS / steps + LEAD_SHARE))
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(batches: int, row_tiles: int, columns: int, steps: int, multiprocessors: int) -> Tiling:
     """For `batches` results of `row_tiles` by `columns`, each tile taking about `steps` steps of depth."""
@@ -42,8 +59,7 @@ def choose(batches: int, row_tiles: int, columns: int, steps: int, multiprocesso
         return ceil_div(pairs(halves), clusters) * (steps * step + halves * HALF_STORE + TILE_START)
 
     halves = min((2, 1), key=cost)
-    across = ceil_div(columns, halves * TILE)
-    band = ceil_div(across, ceil_div(across * halves * TILE, BAND_COLUMNS))
+    band = band_of(columns, halves) if steps > FEW_STEPS else ceil_div(columns, halves * TILE)
     return Tiling(halves, band, 2 * min(clusters, pairs(halves)))
 
 

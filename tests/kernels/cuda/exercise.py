@@ -48,18 +48,24 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     ops.to_blocked(scales[None], "cuda")
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
+    return [*results, *stored_weights(device, spoil_offsets), bias.grad, main_grad]
 
-    x, w, _, offs = drawn(272, 144, spare_rows=3)
-    groups = ops.plan_groups(offs, len(x), "cuda")
+
+def stored_weights(device, spoil_offsets):
+    x, w, _, offs = problem(SIZES, 272, 144, device, spare_rows=3)
+    groups = ops.plan_groups(spoil_offsets(offs), len(x), "cuda")
     a, _ = ops.quantize_tokens(Tokens(x), groups, Region.ROW, None, "rceil", "cuda")
     codes, scales = w.mT.to(torch.float8_e4m3fn).view(torch.uint8), torch.ones(len(SIZES), 2, 3, device=device)
-    for stored, dtype in [
-        (StoredWeights(w.mT.contiguous()), torch.bfloat16),
-        (StoredWeights(w.mT.float()), torch.float32),
-        (StoredWeights(codes, scales), torch.bfloat16),
+    powers = StoredWeights(codes.contiguous(), torch.full_like(scales, 120, dtype=torch.uint8))
+    results = []
+    for kernel, stored, dtype in [
+        (converting.weights_gemm, StoredWeights(w.mT.contiguous()), torch.bfloat16),
+        (converting.weights_gemm, StoredWeights(w.mT.float()), torch.float32),
+        (converting.weights_gemm, StoredWeights(codes, scales), torch.bfloat16),
+        (converting.weights_gemm_once, StoredWeights(w.mT), torch.bfloat16),
+        (converting.weights_gemm_once, powers._replace(values=codes), torch.bfloat16),
+        (converting.weights_gemm_once, powers, torch.bfloat16),
     ]:
         results.append(x.new_empty((len(x), 144), dtype=dtype))
-        converting.weights_gemm(
-            a, stored, "rceil", groups, torch.ones(len(SIZES), 144, device=device), results[-1], "cuda"
-        )
-    return [*results, bias.grad, main_grad]
+        kernel(a, stored, "rceil", groups, torch.ones(len(SIZES), 144, device=device), results[-1], "cuda")
+    return results

@@ -48,10 +48,21 @@ def test_every_kernel_compiles(launched):
         assert cubin.startswith(b"\x7fELF") and symbol in cubin
 
 
-@pytest.mark.parametrize("wgrad", ["false", "true"])
-def test_the_fp8_gemm_keeps_its_pipeline_and_its_registers(wgrad, tmp_path):
-    sass = dump("gemm.cu", f"gemm<{wgrad}, true, 2, bf16, Store::ROWS, false>", "-sass", tmp_path)
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("gemm.cu", "gemm<false, true, 2, bf16, Store::ROWS, false>"),
+        ("gemm.cu", "gemm<true, true, 2, bf16, Store::ROWS, false>"),
+        ("converting.cu", "converting_gemm<bf16, false, bf16>"),
+        ("converting.cu", "converting_gemm<bf16, true, bf16>"),
+        ("converting.cu", "converting_gemm<e4m3, true, bf16>"),
+        ("quantizing.cu", "quantizing_gemm<bf16, true, bf16>"),
+    ],
+)
+def test_the_fp8_gemms_keep_their_pipelines_and_their_registers(file, name, tmp_path):
+    sass = dump(file, name, "-sass", tmp_path)
     assert all(word in sass for word in ("UTMALDG.3D.MULTICAST", "UTMASTG", "USETMAXREG"))
     # When the assembler cannot prove a batch of products safe, it waits after each one.
     assert sass.count("QGMMA") == 4 * sass.count("WARPGROUP.DEPBAR") > 0
-    assert "STL" not in sass
+    assert not re.search("STL|LDL", sass[sass.index("QGMMA") : sass.rindex("QGMMA")])
+    assert sass.count("STL") <= ("e4m3" in name)  # from codes, one address of the epilogue waits on the stack

@@ -5,7 +5,8 @@ import torch
 
 from moe_mx.kernels import costs, ops
 from moe_mx.kernels.cuda import converting, tiling
-from moe_mx.kernels.operands import TILE, Region, StoredWeights, Tokens
+from moe_mx.kernels.operands import TILE, Operand, Region, StoredWeights, Tokens
+from moe_mx.kernels.registry import DRY_RUN, DryRun, choose
 from tests.helpers import assert_close, offsets
 
 BF16, FP16, FP32, CODES = torch.bfloat16, torch.float16, torch.float32, torch.uint8
@@ -14,6 +15,7 @@ SIZES = [300, 0, 1, 64, 65, 513, 127, 0, 190, 256, 321, 3000]
 
 sources = pytest.mark.parametrize("stored", [BF16, FP16, FP32, CODES], ids=str)
 orientations = pytest.mark.parametrize("transposed", [False, True])
+kernels = pytest.mark.parametrize("kernel", [converting.weights_gemm, converting.weights_gemm_once])
 
 
 def varied(*shape, rows):
@@ -29,22 +31,22 @@ def tokens_of(x, sizes):
     return ops.quantize_tokens(Tokens(x), groups, Region.ROW, None, "rceil", "cuda")[0], groups
 
 
-def converted(a, w, groups, dtype, bias=None, rounding="rceil"):
+def converted(kernel, a, w, groups, dtype, bias=None, rounding="rceil"):
     out = torch.full((groups.rows, w.values.shape[1]), 7, dtype=dtype, device="cuda")
     assert costs.ADDRESSABLE in costs.traits_of(w, groups, out)
-    converting.weights_gemm(a, w, rounding, groups, bias, out, "cuda")
+    kernel(a, w, rounding, groups, bias, out, "cuda")
     assert groups.tickets.item() == 0
     return out
 
 
-def both_ways(x, w, sizes, stored, transposed, dtype, bias=None, rounding="rceil"):
+def both_ways(kernel, x, w, sizes, stored, transposed, dtype, bias=None, rounding="rceil"):
     a, groups = tokens_of(x, sizes)
     w = w if stored == CODES else w.to(stored)
     b, expected = ops.quantize_weights(w, Region.TILE, rounding, "cuda"), x.new_empty((len(x), w.shape[1]), dtype=dtype)
     ops.grouped_gemm(a, b, groups, bias, expected, "cuda")
     values, scales = (b.codes[..., : w.shape[2]], b.scales[..., 0]) if stored == CODES else (w, None)
     w = StoredWeights(values.mT.contiguous().mT if transposed else values, scales)
-    return converted(a, w, groups, dtype, bias, rounding), expected
+    return converted(kernel, a, w, groups, dtype, bias, rounding), expected
 
 
 def assert_identical(actual, expected):
@@ -57,9 +59,10 @@ def assert_identical(actual, expected):
 @pytest.mark.parametrize(
     ("depth", "columns", "rounding"), [(656, 784, "rceil"), (160, 2880, "floor"), (4240, 16, "rceil")]
 )
-def test_every_source_gives_the_bits_of_the_separate_quantizer(stored, transposed, depth, columns, rounding):
+@kernels
+def test_every_source_gives_the_bits_of_the_separate_quantizer(kernel, stored, transposed, depth, columns, rounding):
     x, w = varied(sum(SIZES) + 130, depth, rows=1), varied(len(SIZES), columns, depth, rows=TILE) / 50
-    actual, expected = both_ways(x, w, SIZES, stored, transposed, BF16, rounding=rounding)
+    actual, expected = both_ways(kernel, x, w, SIZES, stored, transposed, BF16, rounding=rounding)
     assert_identical(actual, expected)
     assert expected[: sum(SIZES)].any(1).all()
 
@@ -68,29 +71,36 @@ def test_every_source_gives_the_bits_of_the_separate_quantizer(stored, transpose
 @orientations
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize(("slabs", "blocks"), [(1, 132), (2, 6), (3, 2), (4, 132), (5, 10)])
-def test_no_length_of_pass_or_grid_changes_a_bit(transposed, dtype, slabs, blocks, monkeypatch):
+@kernels
+def test_no_grid_lead_or_length_of_pass_changes_a_bit(kernel, transposed, dtype, slabs, blocks, monkeypatch):
     monkeypatch.setattr(tiling, "choose_passes", lambda *work: tiling.Passes(slabs, blocks))
+    monkeypatch.setattr(tiling, "usable_multiprocessors", lambda device: blocks)
+    monkeypatch.setattr(tiling, "lead_of", lambda *work: (slabs - 1) ** 3)
     x, w = varied(sum(SIZES) + 3, 392, rows=1), varied(len(SIZES), 328, 392, rows=TILE) / 50
-    assert_identical(*both_ways(x, w, SIZES, BF16, transposed, dtype, torch.randn(len(SIZES), 328, device="cuda")))
+    assert_identical(
+        *both_ways(kernel, x, w, SIZES, BF16, transposed, dtype, torch.randn(len(SIZES), 328, device="cuda"))
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [[0] * 70 + [5] + [0] * 40, [i * 37 % 11 * (i % 3) * 20 for i in range(200)], [0, 0]])
-def test_many_groups_and_empty_ones(sizes):
+@kernels
+def test_many_groups_and_empty_ones(kernel, sizes):
     x, w = varied(sum(sizes) + 9, 144, rows=1), varied(len(sizes), 272, 144, rows=TILE)
-    assert_identical(*both_ways(x, w, sizes, BF16, False, BF16))
+    assert_identical(*both_ways(kernel, x, w, sizes, BF16, False, BF16))
 
 
 @pytest.mark.gpu
 @sources
 @orientations
-def test_tiles_that_are_not_finite_zero_or_tiny(stored, transposed):
+@kernels
+def test_tiles_that_are_not_finite_zero_or_tiny(kernel, stored, transposed):
     x, w = varied(600, 256, rows=1), varied(6, 256, 256, rows=TILE)
     w[0, 5, 200], w[1, 255, 0], w[2, :TILE] = torch.nan, -torch.inf, 0
     w[3] *= 2.0 ** (-22 if stored == FP16 else -125)
     w[4] *= 2.0 ** (8 if stored == FP16 else 100)
     x[550, 3] = torch.inf
-    actual, expected = both_ways(x, w, [100] * 6, stored, transposed, BF16)
+    actual, expected = both_ways(kernel, x, w, [100] * 6, stored, transposed, BF16)
     assert_identical(actual, expected)
     assert actual[:100, :TILE].isnan().all() and actual[100:200, TILE:].isnan().all() and actual[550].isnan().all()
     assert actual.isnan().sum() == 200 * TILE + 256 and not actual[200:300, :TILE].any() and actual[300:400].any()
@@ -108,7 +118,7 @@ def test_float32_scales_are_applied_as_they_are(transposed):
     w = codes.double() * scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :columns, :depth]
     values = codes.view(CODES).mT.contiguous().mT if transposed else codes.view(CODES)
     a, groups = tokens_of(x, sizes)
-    actual = converted(a, StoredWeights(values, scales), groups, BF16)
+    actual = converted(converting.weights_gemm, a, StoredWeights(values, scales), groups, BF16)
     for e in (0, 2):
         for ours, theirs in zip(
             actual.split(sizes)[e].split(16, 1), (x.split(sizes)[e].double() @ w[e].T).split(16, 1), strict=True
@@ -118,7 +128,8 @@ def test_float32_scales_are_applied_as_they_are(transposed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("of_x", "of_w"), [(-64, -72), (-120, -12), (-12, -120), (90, 90), (125, 30), (-120, 120)])
-def test_scales_whose_product_leaves_float32s_range(of_x, of_w):
+@kernels
+def test_scales_whose_product_leaves_float32s_range(kernel, of_x, of_w):
     """Whole numbers times powers of two, so that the exact result is known. Half the columns of it are 0."""
     x, w = (
         torch.randint(1, 4, (70, 256), device="cuda").double(),
@@ -126,14 +137,74 @@ def test_scales_whose_product_leaves_float32s_range(of_x, of_w):
     )
     w[:, ::2] = 0
     x, w = x * 2.0**of_x, w * 2.0**of_w
-    for result in both_ways(x.float(), w.float(), [70], BF16, False, FP32):
+    for result in both_ways(kernel, x.float(), w.float(), [70], BF16, False, FP32):
         assert_identical(result, (x @ w[0].T).float())
 
 
 @pytest.mark.gpu
-def test_a_full_gpu_repeats_bit_for_bit():
+@kernels
+def test_a_full_gpu_repeats_bit_for_bit(kernel):
     sizes = [(i * 97) % 700 for i in range(32)]
     x, w = varied(sum(sizes), 1024, rows=1), varied(32, 2048, 1024, rows=TILE).bfloat16() / 50
-    _, expected = both_ways(x, w, sizes, BF16, False, BF16)
+    _, expected = both_ways(kernel, x, w, sizes, BF16, False, BF16)
     a, groups = tokens_of(x, sizes)
-    assert all(torch.equal(converted(a, StoredWeights(w), groups, BF16), expected) for _ in range(30))
+    assert all(torch.equal(converted(kernel, a, StoredWeights(w), groups, BF16), expected) for _ in range(30))
+
+
+@pytest.mark.gpu
+@kernels
+def test_two_streams_at_once_and_a_graph_give_the_same_bits(kernel):
+    """Each stream's blocks start late, and find the other's on the GPU."""
+    sizes, streams = [(i * 97) % 900 for i in range(16)], [torch.cuda.Stream() for _ in range(2)]
+    x, w = varied(sum(sizes), 1024, rows=1), varied(16, 2048, 1024, rows=TILE).bfloat16() / 50
+    _, expected = both_ways(kernel, x, w, sizes, BF16, False, BF16)
+    work = [(*tokens_of(x, sizes), torch.zeros_like(expected)) for _ in streams]
+
+    def multiply():
+        for stream, (a, groups, out) in zip(streams, work, strict=True):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    kernel(a, StoredWeights(w), "rceil", groups, None, out.zero_(), "cuda")
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        multiply()
+    for call in (multiply, graph.replay, graph.replay):
+        call()
+        assert all(torch.equal(out, expected) and not groups.tickets for _, groups, out in work)
+
+
+def chosen(w, load, scales=None, region=Region.ROW):
+    """The name of the kernel that an H100 takes."""
+    experts, columns, depth = w.shape
+    groups = ops.plan_groups(offsets([load] * experts, "cpu"), load * experts, "torch")
+    a, out = Operand.empty_rowwise(groups, depth, region), torch.empty(groups.rows, columns, dtype=BF16)
+    scales = scales and torch.empty(experts, 1, 1, dtype=scales)
+    with pytest.raises(DryRun) as caught:
+        ops.weights_gemm(a, StoredWeights(w, scales), "rceil", groups, None, out, DRY_RUN)
+    return choose(caught.value.args[0]._replace(arch="sm_90", backend="auto")).kernel.name
+
+
+def test_the_load_and_the_source_choose_the_kernel():
+    w, codes = torch.empty(2, 32, 32, dtype=BF16), torch.empty(2, 32, 32, dtype=CODES)
+    assert chosen(w, 256) == chosen(w.mT, 256) == chosen(codes.mT, 256, CODES) == "cuda.weights_gemm"
+    assert chosen(w, 2048) == chosen(w.mT, 2048) == chosen(codes, 256, CODES) == "cuda.weights_gemm_once"
+    assert chosen(codes, 16, FP32) == chosen(codes.mT, 8192, FP32) == "cuda.weights_gemm_float_scales"
+    assert chosen(w, 256, region=Region.BLOCK) == "torch.weights_gemm"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda w: w[:, :, 1:],
+        lambda w: w[:, :, ::2],
+        lambda w: w[:, :, :31].contiguous(),
+        lambda w: w[:, :31],
+        lambda w: w[:1].expand(2, -1, -1),
+        lambda w: w[:, :, :0],
+    ],
+)
+def test_what_tma_cannot_address_is_quantized_apart(spoil):
+    assert chosen(spoil(torch.empty(2, 32, 32, dtype=BF16)), 16) == "torch.weights_gemm"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_mx import Config
-from moe_mx.kernels.cuda import tiling
+from moe_mx.kernels.cuda import driver, tiling
 from tests import oracle
 from tests.helpers import assert_close, problem, run, scale_modes
 
@@ -37,3 +37,15 @@ def test_narrow_tiles_are_chosen_only_to_fill_the_gpu():
     assert tiling.choose(1, 512, 4096, 56, 132).halves == 2
     assert tiling.choose(1, 4, 2048, 56, 132).halves == 1
     assert tiling.choose(1, 1, 8, 1, 132) == (1, 1, 2)
+
+
+def test_passes_are_shortened_only_to_fill_the_gpu():
+    assert tiling.choose_passes(128, 128 * 256, 1536, 132) == (tiling.MOST_SLABS, 132)
+    assert tiling.choose_passes(1, 256, 4096, 132).slabs == 1
+
+
+@pytest.mark.parametrize(("kept", "left"), [(None, 132), (16, 116), (1000, 2)])
+def test_torchs_carve_out_is_left_free(kept, left, monkeypatch):
+    monkeypatch.setattr(driver, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(torch._C, "_get_sm_carveout_experimental", lambda: kept)
+    assert tiling.usable_multiprocessors(torch.device("cpu")) == left
