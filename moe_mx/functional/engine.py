@@ -1,6 +1,5 @@
 """What the autograd Functions share in dealing with the engine and the compiler that run their backward."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -87,11 +86,6 @@ def weight_gradient(
     elif not torch.compiler.is_compiling() and _is_returned(_edge(ctx, position)):
         return torch.zeros_like(master)  # pipeline schedules ask for it by `autograd.grad`, and refuse None
     return None
-
-
-def tensors(results: Sequence[Tensor | None], like: Tensor) -> Any:
-    """An operator cannot return None, so an empty tensor stands for a result that is not wanted."""
-    return tuple([like.new_empty(0) if result is None else result for result in results])
 
 
 def empty_gradients(w: Weight, of_master: bool, of_bias: bool) -> list[Tensor | None]:

@@ -15,7 +15,7 @@ from moe_mx.kernels import activations, ops
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.operands import BLOCK, Routing, RowWeights, Tokens, ceil_div
 from moe_mx.kernels.plans import planned
-from moe_mx.library import define
+from moe_mx.library import define, direct, some_of
 
 # `index` is expert ids [tokens, k], or for rows that are sorted already, the groups' offsets [E].
 # `routing` is the four tensors of a `Routing`, or those offsets alone.
@@ -136,7 +136,7 @@ def _backward(
     routing, weights = [part.contiguous() for part in routing], None if weights is None else weights.contiguous()
     first, second = first.oriented(True, s) if want.x else first, second.oriented(True, s)
     how = activations.decode(activation), want, (dtype, dx_dtype), s
-    return engine.tensors(_run_backward(dy, x, h, routing, weights, first, second, *how), dy)
+    return some_of(_run_backward(dy, x, h, routing, weights, first, second, *how))
 
 
 def _backward_fake(
@@ -158,7 +158,7 @@ def _backward_fake(
     ]
     for tensors, of_factors in zip((up, down), wanted[6:], strict=True):
         results += low_rank.empty_gradients(Weight.of(tensors, up_format).low_rank if of_factors else None)
-    return engine.tensors(results, dy)
+    return some_of(results)
 
 
 def _forward_flops(
@@ -175,9 +175,16 @@ def _backward_flops(*args: Any) -> int:
     return h[0].shape[0] * ((want.x + want.up) * of_up + (1 + want.down) * of_down)
 
 
-forward_op = define("_expert_mlp", _forward, _forward_fake, flops=_forward_flops)
-backward_op = define(
-    "_expert_mlp_backward", _backward, _backward_fake, mutates=("up_main_grad", "down_main_grad"), flops=_backward_flops
+forward_op = direct(define("_expert_mlp", _forward, _forward_fake, flops=_forward_flops), _forward)
+backward_op = direct(
+    define(
+        "_expert_mlp_backward",
+        _backward,
+        _backward_fake,
+        mutates=("up_main_grad", "down_main_grad"),
+        flops=_backward_flops,
+    ),
+    _backward,
 )
 
 

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.formats.weight import LowRank
-from moe_mx.functional import engine
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Groups, Operand
-from moe_mx.library import define
+from moe_mx.library import define, some_of
 
 Wide = Operand | Tensor | None
 
@@ -61,11 +60,11 @@ def _add_backward(
     dy: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, want_dx: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx, groups = x.new_zeros(x.shape) if want_dx else None, ops.plan_groups(offs.contiguous(), len(x), backend)
-    return engine.tensors([dx, *backward(dy, x, LowRank(a, b), groups, dx, backend)], dy)
+    return some_of([dx, *backward(dy, x, LowRank(a, b), groups, dx, backend)])
 
 
 def _add_backward_fake(dy: Tensor, x: Tensor, a: Tensor, b: Tensor, _: Tensor, want_dx: bool, __: str) -> Any:
-    return engine.tensors([x.new_empty(x.shape) if want_dx else None, *empty_gradients(LowRank(a, b))], dy)
+    return some_of([x.new_empty(x.shape) if want_dx else None, *empty_gradients(LowRank(a, b))])
 
 
 add_op = define("_add_low_rank", _add, _add_fake)

@@ -13,7 +13,7 @@ from moe_mx.functional import engine, probe, products
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
 from moe_mx.kernels.plans import planned
-from moe_mx.library import define
+from moe_mx.library import define, direct, some_of
 
 
 @planned
@@ -93,7 +93,7 @@ def _backward(
     s, weight = resolve(config, dy.device), Weight.of(w, format, main_grad)
     wanted = wanted[0], wanted[1] and not engine.left_out(weight), wanted[2]
     weight = weight.oriented(True, s) if wanted[0] else weight
-    return engine.tensors(_run_backward(dy, x, weight, offs.contiguous(), wanted, dx_dtype, s), dy)
+    return some_of(_run_backward(dy, x, weight, offs.contiguous(), wanted, dx_dtype, s))
 
 
 def _backward_fake(
@@ -102,7 +102,7 @@ def _backward_fake(
     _, main_grad, wanted, dx_dtype, _ = rest
     weight = Weight.of(w, format, main_grad)
     dx = dy.new_empty((dy.shape[0], weight.shape[2]), dtype=dx_dtype) if wanted[0] else None
-    return engine.tensors([dx, *engine.empty_gradients(weight, *wanted[1:])], dy)
+    return some_of([dx, *engine.empty_gradients(weight, *wanted[1:])])
 
 
 def _forward_flops(x: Tensor, _: Any, w: Sequence[Tensor | None], format: str, *__: Any) -> int:
@@ -114,8 +114,10 @@ def _backward_flops(*args: Any) -> int:
     return _forward_flops(dy, x, w, format) * (wanted[0] + wanted[1])
 
 
-forward_op = define("_project", _forward, _forward_fake, flops=_forward_flops)
-backward_op = define("_project_backward", _backward, _backward_fake, mutates=("main_grad",), flops=_backward_flops)
+forward_op = direct(define("_project", _forward, _forward_fake, flops=_forward_flops), _forward)
+backward_op = direct(
+    define("_project_backward", _backward, _backward_fake, mutates=("main_grad",), flops=_backward_flops), _backward
+)
 
 
 class Call(NamedTuple):

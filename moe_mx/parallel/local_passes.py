@@ -13,7 +13,7 @@ from moe_mx.functional.passes import Gradients, Rows, Wanted
 from moe_mx.kernels import activations
 from moe_mx.kernels.operands import BLOCK, RowWeights, Tokens, ceil_div
 from moe_mx.kernels.plans import planned
-from moe_mx.library import define
+from moe_mx.library import define, some_of
 
 
 class How(NamedTuple):
@@ -140,7 +140,7 @@ def _backward_operator(
     first, second = first.oriented(True, s) if want.x else first, second.oriented(True, s)
     x = None if values is None else Tokens(values, scales)
     results = _planned_backward(Tokens(dy_values, dy_scales), x, h, rows, first, second, want, how)
-    return engine.tensors(_in_place(results, want, first, second), dy_values)
+    return some_of(_in_place(results, want, first, second))
 
 
 def _backward_fake(dy: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -155,7 +155,7 @@ def _backward_fake(dy: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         *low_rank.empty_gradients(first.low_rank if want.up_factors else None),
         *low_rank.empty_gradients(second.low_rank if want.down_factors else None),
     ]
-    return engine.tensors(results, dy)
+    return some_of(results)
 
 
 forward_op = define("_sharded_mlp", _forward_operator, _forward_fake)

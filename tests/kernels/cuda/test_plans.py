@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_mx
 from moe_mx import Config
@@ -81,17 +80,11 @@ def fake(monkeypatch):
     plans._entry.cache_clear()
 
 
-class Allocations(TorchDispatchMode):
-    """Counts inside our operators too."""
-
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "moe_mx":
-            with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
-        self.count += op.overloadpacket.__name__ in plans.ALLOCATIONS
-        return op(*args, **kwargs or {})
+def allocations(step):
+    """By the profiler, as a dispatch mode would send the step another way."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    return sum(event.name in ("aten::empty", "aten::empty_strided") for event in profile.events())
 
 
 def launches_of(fake, step, given):
@@ -121,18 +114,17 @@ def test_a_replay_launches_what_the_pass_would(fake, options):
     assert replayed == first and len(first) > 15
 
 
-def test_a_step_makes_few_launches_and_allocations(fake):
+def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
+    monkeypatch.setattr(moe_mx.checks, "check_expert_ids", lambda *args: None)  # which runs only on the CPU
     inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
     operands = problem([100, 60], 128, 128, "cpu")
     for step, most_launches, most_allocations in [
-        (lambda: run_layer(*inputs), 20, 14),
-        (lambda: run(*operands, SHARED), 7, 8),
+        (lambda: run_layer(*inputs), 20, 12),
+        (lambda: run(*operands, SHARED), 7, 7),
     ]:
         step(), step()
         fake.launches.clear()
-        with Allocations() as allocations:
-            step()
-        assert 0 < len(fake.launches) <= most_launches and 0 < allocations.count <= most_allocations
+        assert 0 < allocations(step) <= most_allocations and 0 < len(fake.launches) <= most_launches
 
 
 def test_buffers_share_scratch_only_while_their_lives_do_not_meet():
@@ -206,6 +198,4 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
         for results, right in zip(pool.map(repeat, problems), expected, strict=True):
             for result in results:
                 assert_same(result, right)
-    with Allocations() as allocations:
-        run_layer(*problems[0])
-    assert allocations.count <= 19  # the Python of a step makes over 40
+    assert 0 < allocations(lambda: run_layer(*problems[0])) <= 16  # the Python of a step makes over 40
