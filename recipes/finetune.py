@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moe_mx.config import Config
 from moe_mx.errors import UsageError
 from moe_mx.integrations.conversion import convert
-from moe_mx.recipes import folder, result, spreading
+from moe_mx.recipes import folder, lora, result, spreading
 from moe_mx.recipes.causal_lm import LoadCounter, batch_loss, packing_method
 from moe_mx.recipes.corpus import Sequences, Stream
 from moe_mx.recipes.learner import Task
@@ -39,7 +39,7 @@ DEFAULTS = {
     "eval_sequences": 64,
 }
 # The options that are part of a run's settings, with their defaults.
-OPTIONS = {"loss_on": "all", "packing": True}
+OPTIONS = {"loss_on": "all", "packing": True, "lora": 0, "lora_modules": []}
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="PATTERN", help="train just these parameters, such as '*.experts.*'"
     )
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters beside quantized experts")
+    parser.add_argument(
+        "--lora-modules", nargs="+", default=[], metavar="NAME", help="dense layers to adapt too, such as q_proj v_proj"
+    )
     add_shared_arguments(parser)
 
 
@@ -67,18 +71,29 @@ def run(args: argparse.Namespace) -> int:
     return run_recipe(args, make_recipe)
 
 
-def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
+def _check_options(args: argparse.Namespace) -> None:
     source = Path(args.model)
     if source.is_dir() and args.out is not None and source.resolve() == args.out.resolve():
         raise UsageError(f"--model and --out are both {source}; give the run a folder of its own")
     if not args.packing and args.loss_on != "answers":
         raise UsageError("--no-packing needs --loss-on answers")
+    if not 0 <= args.lora <= lora.MAX_RANK:
+        raise UsageError(f"--lora is {args.lora}, but must be a rank from 1 to {lora.MAX_RANK}")
+    if args.lora_modules and not args.lora:
+        raise UsageError("--lora-modules needs --lora")
+    if args.lora and args.only:
+        raise UsageError("--lora trains adapters, and --only the model's own parameters; give one of them")
+    if args.lora:
+        lora.check_installed()
+
+
+def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
+    _check_options(args)
     base = Pretrained(args.model)
-    if base.quantized:
-        raise UsageError(f"--model {args.model} holds quantized weights, which cannot be trained; use its bf16 release")
     config = base.config.get_text_config()
     longest = getattr(config, "max_position_embeddings", None) or DEFAULTS["sequence_length"]
     defaults = DEFAULTS | {"sequence_length": min(DEFAULTS["sequence_length"], longest)}
+    defaults |= {"learning_rate": lora.LEARNING_RATE} if args.lora else {}
     settings = parse(Settings, apply_options({"training": defaults}, args))
     if settings.training.compile:
         raise UsageError("training.compile is a setting of train, not of finetune")
@@ -90,9 +105,8 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         return Conversations(shards[0], length, args.packing) if args.loss_on == "answers" else Stream(shards, length)
 
     return Recipe(
-        source.resolve().name,
-        {"name": str(source.resolve()) if source.is_dir() else args.model, "only": args.only}
-        | {option: getattr(args, option) for option in OPTIONS},
+        Path(args.model).resolve().name,
+        {"name": base.full_name, "only": args.only} | {option: getattr(args, option) for option in OPTIONS},
         OPTIONS,
         settings.training,
         settings.mxfp8,
@@ -113,9 +127,7 @@ def _inspect(base: Pretrained, out: Path) -> dict[str, Any]:
 
 
 def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: Path, ranks: Ranks) -> Task:
-    model = ranks.each(lambda: _load(base, out, ranks) if ranks.rank == 0 else base.outline(ranks.dtype))
-    if ranks.control is None:
-        model.to(ranks.device)
+    model = _load(args, settings.mxfp8, base, ranks)
     packing = ranks.first(lambda: packing_method(model)) if args.loss_on == "answers" and args.packing else None
     if args.precision == "mxfp8":
         try:
@@ -128,22 +140,32 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     if settings.training.recompute:
         # Later releases of transformers rename it.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    if args.lora:
+        model = lora.add_adapters(model, args.lora, args.lora_modules, base.full_name)
+    size = sum(p.nbytes for p in model.parameters() if p.requires_grad or not args.lora)
+    ranks.first(lambda: result.check_space(out, size))
     masters = MasterWeights(model) if ranks.control is None else None
     if masters is None:
         spreading.spread(model, settings.training.ep, ranks)
     counter = LoadCounter(model)
 
-    def save(whole: Any) -> None:
+    def save(tensors: dict[str, Tensor] | None = None) -> None:
+        """tensors: whole ones, if the model's are sharded."""
+        if args.lora:
+            return result.save(functools.partial(lora.write_adapter, model, tensors), base, out)
+        whole = model
+        if tensors is not None:
+            whole, _ = base.load(ranks.dtype)
+            whole.load_state_dict(tensors)
         result.save(functools.partial(result.write_model, whole, base), base, out)
 
-    def save_tensors(tensors: dict[str, Tensor]) -> None:
-        whole, _ = base.load(ranks.dtype)
-        whole.load_state_dict(tensors)
-        save(whole)
-
     def finish() -> None:
-        save(model) if masters else spreading.gather(model, out, ranks, save_tensors)
-        ranks.say(f"model: {out}")
+        if masters:
+            save()
+        else:
+            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            spreading.gather(trained if args.lora else model, out, ranks, save)
+        ranks.say(f"{'adapter' if args.lora else 'model'}: {out}")
 
     return Task(
         model,
@@ -154,12 +176,16 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     )
 
 
-def _load(base: Pretrained, out: Path, ranks: Ranks) -> Any:
-    model, notes = base.load(ranks.dtype)
-    result.check_space(out, sum(p.nbytes for p in model.parameters()))
-    for note in notes + result.left_behind(base):
-        ranks.say(f"note: {note}")
-    return model
+def _load(args: argparse.Namespace, config: Config, base: Pretrained, ranks: Ranks) -> Any:
+    def floats() -> Any:
+        model, notes = base.load(ranks.dtype)
+        for note in [] if args.lora else notes + result.left_behind(base):
+            ranks.say(f"note: {note}")
+        return model
+
+    if args.lora and args.precision == "mxfp8":
+        return ranks.each(lambda: base.load_quantized(ranks.dtype, ranks.device, config))
+    return floats().to(ranks.device) if ranks.control is None else spreading.on_first_rank(floats, ranks)
 
 
 def _freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:

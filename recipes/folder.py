@@ -106,6 +106,12 @@ def earlier_run(out: Path) -> dict[str, Any]:
     return run
 
 
+def is_finished(out: Path, run: dict[str, Any], steps: int) -> bool:
+    """A model that has been moved away can be saved again."""
+    weights = (out / name for name in run.get("model_files", ()) if name.endswith(".safetensors"))
+    return run.get("finished") == steps and all(path.exists() for path in weights)
+
+
 def check_continues(out: Path, before: dict[str, Any], settings: dict[str, Any]) -> None:
     if changed := [key for key in differences(before, settings) if key not in ADJUSTABLE]:
         changes = ", ".join(f"{key} was {before[key]!r} and is now {settings[key]!r}" for key in changed)

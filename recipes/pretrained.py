@@ -3,14 +3,19 @@
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from safetensors import SafetensorError, safe_open
 
+from moe_mx.config import Config
 from moe_mx.errors import UsageError
+from moe_mx.integrations.conversion import unconvert
+from moe_mx.integrations.published.api import load_pretrained
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -29,7 +34,7 @@ class Pretrained:
     """name: a folder, or a name on the Hub."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.full_name = name, str(Path(name).resolve()) if Path(name).is_dir() else name
         with self._loading("config") as transformers:
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.folder = Path(transformers.utils.cached_file(name, "config.json")).parent
@@ -57,29 +62,41 @@ class Pretrained:
                 transformers.utils.cached_file(self.name, "model.safetensors")
 
     def load(self, dtype: torch.dtype) -> tuple[Any, list[str]]:
-        """Returns the model in host memory, and notes on how it differs from the files."""
+        """Returns a plain model of floats in host memory, and notes on how it differs from the files."""
         with self._loading("weights") as transformers:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-        differences = {
-            "tensors of --model are not loaded by transformers, and the result will lack them": "unexpected_keys",
-            "tensors are not in --model, and start from random values": "missing_keys",
-        }
-        return model, [
-            f"{len(report[key])} {what}: {few(report[key])}" for what, key in differences.items() if report[key]
-        ]
+            if self.quantized:
+                model, report = load_pretrained(self.name, trainable=True, dtype=dtype), {}
+                unconvert(model)
+            else:
+                model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                    self.name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+                )
+        notes = ["the quantized weights of --model are expanded to floats; --lora keeps the experts"] * self.quantized
+        if unused := {*report.get("unexpected_keys", ()), *self._passed_over(model)}:
+            notes.append(f"the result will lack tensors of --model that transformers does not load: {few(unused)}")
+        if missing := report.get("missing_keys"):
+            notes.append(f"--model lacks tensors, which start from random values: {few(missing)}")
+        return model, notes
 
-    def outline(self, dtype: torch.dtype) -> Any:
-        """The model on the meta device."""
-        with self._loading("config") as transformers, torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=False)
+    def load_quantized(self, dtype: torch.dtype, device: torch.device, config: Config) -> Any:
+        """A converted model on `device`, whose experts are frozen codes: those that are published, or else e4m3."""
+        with self._loading("weights"):
+            format: Literal["e4m3"] | None = None if self.quantized else "e4m3"
+            return load_pretrained(self.name, format=format, dtype=dtype, device_map=device, config=config)
+
+    def _passed_over(self, model: Any) -> list[str]:
+        """The stored tensors that the model's class skips in silence, such as those of multi-token prediction."""
+        names, patterns = [], model._keys_to_ignore_on_load_unexpected or ()
+        for path in self.files(["model*.safetensors"]):
+            with safe_open(path, "pt") as file:
+                names += [name for name in file.keys() if any(re.search(p, name) for p in patterns)]  # noqa: SIM118
+        loaded = model.state_dict()
+        return [name for name in names if name not in loaded]
 
     @contextlib.contextmanager
     def _loading(self, what: str) -> Iterator[Any]:
         try:
             import transformers
-            from safetensors import SafetensorError
         except ImportError:
             raise UsageError("finetune needs transformers: pip install 'transformers>=5.17'") from None
         try:
@@ -98,4 +115,4 @@ def fingerprint(files: Sequence[Path]) -> str:
 
 
 def few(names: Collection[str], most: int = 5) -> str:
-    return ", ".join(sorted(names)[:most]) + ", ..." * (len(names) > most)
+    return ", ".join(sorted(names)[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -117,7 +117,7 @@ def _run(recipe: Recipe, settings: dict[str, Any], out: Path, args: argparse.Nam
     if args.epochs:
         steps = math.ceil(args.epochs * corpus.training_sequences / training.batch_size)
         training = dataclasses.replace(training, steps=steps)
-    if run.get("finished") == training.steps:
+    if ranks.first(lambda: folder.is_finished(out, run, training.steps)):
         ranks.say(f"step {training.steps} is already done")
         return 0
     start = ranks.first(lambda: _starting_point(out, run, training.steps))

@@ -71,5 +71,6 @@ def save(write: Callable[[Path], object], base: Pretrained, out: Path) -> None:
         shutil.rmtree(out / name) if (out / name).is_dir() else (out / name).unlink(missing_ok=True)
     for name in sorted(names, key=lambda name: name in MARKERS):
         (draft / name).rename(out / name)
+    folder.update_run(out, model_files=sorted(names))
     draft.rmdir()
     sync(out)

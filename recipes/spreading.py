@@ -15,8 +15,16 @@ from moe_mx.parallel import checkpoint
 from moe_mx.recipes.ranks import Ranks
 
 
+def on_first_rank(load: Callable[[], Any], ranks: Ranks) -> Any:
+    """Rank 0 gets the model that `load` returns, and the others its outline on the meta device."""
+    model: Any = ranks.each(lambda: load() if ranks.rank == 0 else None)
+    kind, config = ranks.first(lambda: (type(model), model.config))
+    with torch.device("meta"):
+        return model if ranks.rank == 0 else kind(config)
+
+
 def spread(model: Any, ep: int, ranks: Ranks) -> None:
-    """Shards rank 0's model, whose outline the others have on the meta device, one block at a time."""
+    """Shards the model with rank 0's values, one block at a time."""
     shard = ranks.sharder(ep)
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     done: set[nn.Module] = set()
@@ -47,11 +55,13 @@ def _broadcast(modules: list[nn.Module], device: torch.device) -> None:
                 tensors[name] = moved[tensor]
 
 
-def gather(model: nn.Module, out: Path, ranks: Ranks, use: Callable[[dict[str, Tensor]], None]) -> None:
+def gather(
+    tensors: nn.Module | dict[str, Tensor], out: Path, ranks: Ranks, use: Callable[[dict[str, Tensor]], None]
+) -> None:
     """The shards meet on the disk, and rank 0 calls `use` with the whole tensors."""
     shards = out / ".shards.partial"
     ranks.first(lambda: shutil.rmtree(shards, ignore_errors=True))
-    checkpoint.save(shards, model)
+    checkpoint.save(shards, tensors)
 
     def read() -> None:
         try:

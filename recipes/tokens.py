@@ -59,12 +59,17 @@ class Bytes(Encoder):
     name, dtype = "bytes", "u1"
 
     def __init__(self, vocabulary: int = 256) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary, self.used = vocabulary, False
 
     def text(self, document: Iterable[str]) -> Iterator[bytes]:
         if self.vocabulary < 256:
             raise UsageError(f"model.vocab_size is {self.vocabulary}, but text is read as bytes, which take 256")
+        self.used = True
         return (piece.encode() for piece in document)
+
+    def notes(self) -> list[str]:
+        note = f"text is read as bytes, so it uses 256 of the {self.vocabulary:,} tokens; token shards can use all"
+        return [note] if self.used and self.vocabulary > 256 else []
 
     def record(self, record: Any) -> Iterator[bytes]:
         text = next((meaning.text for meaning in meanings(record) if isinstance(meaning, Text)), None)

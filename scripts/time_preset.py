@@ -46,7 +46,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--preset", default="fine-grained")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     args, options = parser.parse_known_args()
     if args.steps <= WARM_UP:
         parser.error(f"--steps is {args.steps}, but the first {WARM_UP} are not timed")

@@ -1,7 +1,6 @@
 """`finetune --loss-on answers`."""
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from tests.recipes.tuning import (
     arguments,
     chat,
     finetune,
+    one_by_one,
     save_base,
     transformers,
     write_chats,
@@ -35,22 +35,6 @@ MODELS = {
         "layer_types": ["conv", "full_attention"],
     },
 }
-
-
-def one_by_one(base):
-    """The mean loss on all answers and its gradients, from plain transformers and one conversation at a time."""
-    model, tokenizer = (
-        kind.from_pretrained(base) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-    )
-    total, count = 0, 0
-    for question, answer in PAIRS:
-        prompt = tokenizer(f"user: {question}</s>\nassistant: ")["input_ids"]
-        completion = tokenizer(f"{answer}</s>", add_special_tokens=False)["input_ids"]
-        labels = torch.tensor([[-100] * len(prompt) + completion])
-        total += model(torch.tensor([prompt + completion]), labels=labels).loss * len(completion)
-        count += len(completion)
-    (total / count).backward()
-    return total.item() / count, count, {name: p.grad for name, p in model.named_parameters()}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +64,10 @@ def test_a_packed_batch_equals_its_conversations_one_by_one(tmp_path, monkeypatc
     held_out = write_records(tmp_path / "eval.jsonl", [{"messages": chat(*pair)} for pair in PAIRS])
     options = "--data", write_chats(tmp_path), "--eval-data", held_out, "--loss-on", "answers", "--epochs", 1
     (row,) = finetune(base, tmp_path / "run", *options, "--batch-size", 6, "--set", "training.max_grad_norm=0", *more)
-    loss, count, expected = one_by_one(base)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base)
+    mean, count = one_by_one(plain)
+    mean.backward()
+    loss, expected = mean.item(), {name: p.grad for name, p in plain.named_parameters()}
     assert row["answer_tokens"] == count
     assert (row["loss"], row["initial_held_out_loss"]) == pytest.approx((loss, loss), rel=max(tolerance / 1e3, 1e-6))
     assert gradients.keys() == expected.keys()

@@ -51,6 +51,15 @@ def test_each_branch_runs_what_it_says_in_any_process(tmp_path, capsys):
         assert losses == pytest.approx(results.held_out[name], rel=1e-5)
 
 
+@pytest.mark.gpu
+def test_every_kind_of_branch_runs_on_the_gpu(tmp_path):
+    main(["fidelity", "--steps", "8", "--seeds", "0", "1", "--variant", "saved=mxfp8", "--out", str(tmp_path)])
+    results = gaps.read(tmp_path / gaps.FILE)
+    assert len(results.held_out) == 4
+    assert all(0 < abs(gap) < 0.02 for name in results.held_out for gap in results.gaps(name))
+    assert "cuda." in (tmp_path / gaps.FILE).read_text()
+
+
 def test_the_control_multiplies_mxfp4_values_and_passes_their_gradient_on():
     control, plain = branches.ControlExperts(2, 32, 32), Bf16Experts(2, 32, 32)
     with torch.no_grad():

@@ -71,19 +71,23 @@ def test_a_finished_model_is_left_alone_or_trained_further(base, tmp_path):
     before = contents(tmp_path)
     finetune(base, tmp_path, "--steps", 2)
     assert contents(tmp_path) == before
+    (tmp_path / "model.safetensors").unlink()
+    finetune(base, tmp_path, "--steps", 2)
+    assert contents(tmp_path)["model.safetensors"] == before["model.safetensors"]
     assert len(finetune(base, tmp_path)) == 4 and contents(tmp_path)["model.safetensors"] != before["model.safetensors"]
 
 
-def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path, capsys):
+def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(transformers.MixtralForCausalLM, "_keys_to_ignore_on_load_unexpected", ["^mtp"])
     (own / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "own_key": 1}')
     (own / "LICENSE").write_text("terms")
-    tensors = load_file(own / "model.safetensors") | {"mtp.weight": torch.ones(2)}
+    tensors = load_file(own / "model.safetensors") | {"mtp.weight": torch.ones(2), "extra": torch.ones(2)}
     save_file(tensors, own / "other", {"format": "pt"})
     (own / "other").replace(own / "model.safetensors")
     finetune(own, tmp_path / "run", "--steps", 1)
     assert (tmp_path / "run" / "generation_config.json").read_bytes() == (own / "generation_config.json").read_bytes()
     early = capsys.readouterr().out.partition("kernels:")[0]
-    assert "will lack them: mtp.weight" in early and "not copied to the result: LICENSE" in early
+    assert "does not load: extra, mtp.weight" in early and "not copied to the result: LICENSE" in early
 
 
 @pytest.mark.parametrize(
@@ -118,7 +122,7 @@ def test_a_config_nested_too_deeply(own, tmp_path, capsys):
 def test_a_run_of_the_first_release_goes_on_and_may_replace_its_own_model(base, tmp_path, capsys):
     def as_released():
         run = json.loads((tmp_path / "run" / "run.json").read_text())
-        new = ("model.loss_on", "model.packing", "model.files_sha256", "model.lora", "eval_data")
+        new = ("model.loss_on", "model.packing", "model.files_sha256", "model.lora", "model.lora_modules", "eval_data")
         run = {key: run[key] for key in ("format", "id", "settings", "device", "torch", "kernels")}
         run["settings"] = {key: value for key, value in run["settings"].items() if key not in new}
         (tmp_path / "run" / "run.json").write_text(json.dumps(run))

@@ -48,6 +48,8 @@ def test_a_real_vocabulary_is_learned_and_changed_shards_are_refused(tmp_path, c
     assert rows[0]["loss"] == pytest.approx(math.log(50257), rel=0.05) and rows[2]["loss"] < rows[0]["loss"] - 0.5
     save(tmp_path, {"a.bin": with_header(TOKENS[1:] * 200)})
     assert "data was" in refusal(capsys, arguments(tmp_path, *options))
+    train(tmp_path, "--set", "model.vocab_size=300", "--steps", 1, out="text")
+    assert "uses 256 of the 300 tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

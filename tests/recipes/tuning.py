@@ -75,6 +75,18 @@ def finetune(base, out, *more):
     return rows_of(out)
 
 
+def one_by_one(model):
+    """The mean loss on the answers of PAIRS, as the model gives it for one at a time, and their tokens."""
+    tokenizer, total, count = make_tokenizer(), 0, 0
+    for question, answer in PAIRS:
+        prompt = tokenizer(f"user: {question}</s>\nassistant: ")["input_ids"]
+        completion = tokenizer(f"{answer}</s>", add_special_tokens=False)["input_ids"]
+        labels = torch.tensor([[-100] * len(prompt) + completion])
+        total += model(input_ids=torch.tensor([prompt + completion]), labels=labels).loss * len(completion)
+        count += len(completion)
+    return total / count, count
+
+
 def tokens_of(files, kind=Tokenizer, template=TEMPLATE):
     """What an encoder makes of files, as text with | before each conversation and brackets around each answer."""
     tokenizer = make_tokenizer(template)
