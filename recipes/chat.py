@@ -1,5 +1,6 @@
 """Chats as a tokenizer's template writes them, and where the answers lie in that text."""
 
+import copy
 import datetime
 import json
 import re
@@ -70,6 +71,8 @@ class Template:
                 **context,
             )
         except (TemplateError, TypeError) as error:
+            if isinstance(error, TypeError) and (quoted := [_with_arguments_quoted(m) for m in messages]) != messages:
+                return self._render(quoted, context, add_generation_prompt)
             raise ValueError(f"the chat template refuses its messages: {error}") from None
 
     def _renders_as(self, text: str, messages: list[Message], context: dict[str, Any]) -> bool:
@@ -77,6 +80,15 @@ class Template:
             return self._render(messages, context) == text
         except ValueError:
             return False
+
+
+def _with_arguments_quoted(message: Message) -> Message:
+    """A few templates, such as DeepSeek-V3's, take a tool call's arguments only as a string of JSON."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        if isinstance(arguments := call.get("function", {}).get("arguments"), dict):
+            call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return message
 
 
 def _common_length(a: str, b: str) -> int:

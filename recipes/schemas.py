@@ -113,11 +113,12 @@ def _text_part(part: Any) -> str:
     return part["text"]
 
 
-def _tool_call(call: Any) -> Any:
+def _tool_call(call: Any) -> dict[str, Any]:
     """Templates take the arguments as an object, and would quote a string of JSON a second time."""
-    if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-        return call | {"function": function | {"arguments": _decoded(function, "arguments", dict)}}
-    return call
+    if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
+        raise ValueError(f'"tool_calls" holds {call!r:.60}, but must hold objects with "name" and "arguments"')
+    function = function | {"arguments": _decoded(function, "arguments", dict)}
+    return call | {"function": function} if "function" in call else function
 
 
 def _alpaca(record: dict[str, Any]) -> list[Message]:

@@ -132,6 +132,8 @@ def test_tools_and_their_calls_reach_the_template(tmp_path, name):
     )
     assert tokens_of(files, Answers, WITH_TOOLS) == expected
     assert '[{"name": "add"}]user' in tokens_of(files, Tokenizer, WITH_TOOLS)
+    wants_a_string = WITH_TOOLS.replace("call.function | tojson", "'add' + call.function.arguments")
+    assert '[add{"a": 1}</s>]' in tokens_of(files, Answers, wants_a_string)
 
 
 @pytest.mark.parametrize("kind", [Tokenizer, Answers])
@@ -146,6 +148,7 @@ def test_tools_and_their_calls_reach_the_template(tmp_path, name):
         ({"messages": chat("a", 7)}, '"content" is 7'),
         ({"messages": chat([{"type": "image", "url": "a.png"}], "b")}, "has the part {'type': 'image'"),
         ({"conversations": [{"value": "a"}]}, '"role" is None'),
+        ({"messages": [{"role": "assistant", "tool_calls": ["add"]}]}, "\"tool_calls\" holds 'add'"),
         ({"messages": ["a"]}, "must be an object"),
         ({"instruction": "a", "output": 4}, '"output" is 4'),
         (
