@@ -30,6 +30,28 @@ def test_follows_a_plain_moe(device, score, normalize):
         assert_close(actual, wanted, 0.1)
 
 
+@devices
+def test_the_activation_and_the_biases_reach_both_kinds_of_expert(device):
+    options = {"activation": "relu2", "bias": True, "shared_intermediate_size": 32}
+    layer, x, dy = moe_problem(200, device, dtype=torch.float32, **options)
+    for name, parameter in layer.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.3)
+
+    def plain(x):
+        def each(e):
+            return (x @ e.up_proj.mT + e.up_proj_bias[:, None]).relu().square() @ e.down_proj.mT + e.down_proj_bias[
+                :, None
+            ]
+
+        logits = x @ layer.router.weight.T
+        gates = logits.masked_fill(logits < logits.topk(2).values[:, -1:], -torch.inf).softmax(1)
+        return (each(layer.experts) * gates.T[..., None]).sum(0) + each(layer.shared_expert)[0]
+
+    for actual, wanted in zip(run_moe(layer, x, dy), run_moe(layer, x, dy, plain), strict=True):
+        assert_close(actual, wanted, 0.1)
+
+
 @pytest.mark.parametrize("shape", [(64,), (2, 3, 5, 64), (0, 7, 64)])
 def test_keeps_the_inputs_shape(shape):
     layer, *_ = moe_problem(1, "cpu", balance="loss")

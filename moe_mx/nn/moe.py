@@ -1,5 +1,8 @@
 """A whole Mixture-of-Experts layer."""
 
+import copy
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -17,6 +20,7 @@ MASKS = (torch.bool, torch.uint8, torch.int32, torch.int64)
 class MoE(nn.Module):
     """A router and its experts, mapping [..., H] to [..., H].
 
+    activation, bias: those of `Experts`, for the shared expert too.
     score: how logits become scores, in float32.
     normalize: whether a token's k weights are scaled to sum to 1. By default they are, unless `top_k` is 1,
         where that would leave the router without a gradient.
@@ -39,6 +43,8 @@ class MoE(nn.Module):
         num_experts: int,
         top_k: int,
         *,
+        activation: str | Callable[[Tensor], Tensor] = "swiglu",
+        bias: bool = False,
         config: Config | None = None,
         score: Literal["softmax", "sigmoid"] = "softmax",
         normalize: bool | None = None,
@@ -68,7 +74,8 @@ class MoE(nn.Module):
                     "and router_dtype would have no effect: leave them out"
                 )
         self.hidden_size = hidden_size
-        self.experts = Experts(num_experts, hidden_size, intermediate_size, config=config, device=device, dtype=dtype)
+        experts = functools.partial(Experts, bias=bias, config=config, device=device, dtype=dtype)
+        self.experts = experts(num_experts, hidden_size, intermediate_size, activation=activation)
         self.router = Router(
             hidden_size,
             num_experts,
@@ -89,8 +96,10 @@ class MoE(nn.Module):
             z_loss_rate=z_loss_rate,
             custom=router,
         )
+        # A module's parameters would otherwise stand twice in the state_dict.
+        of_shared = copy.deepcopy(activation) if isinstance(activation, nn.Module) else activation
         self.shared_expert = (
-            Experts(1, hidden_size, shared_intermediate_size, config=config, device=device, dtype=dtype)
+            experts(1, hidden_size, shared_intermediate_size, activation=of_shared)
             if shared_intermediate_size
             else None
         )
