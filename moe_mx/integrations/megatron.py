@@ -1,10 +1,9 @@
-"""Experts for the MoE layer of megatron-core 0.16."""
+"""Experts for the MoE layer of megatron-core, 0.16 to 0.21."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel.layers import _initialize_affine_weight_cpu
 from megatron.core.transformer.module import MegatronModule
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from moe_mx import checks
 from moe_mx.config import Config, config_or_default
 from moe_mx.formats.weight import Weight
-from moe_mx.functional.mlp import MLP, expert_mlp
+from moe_mx.functional.mlp import MLP, sorted_expert_mlp
 from moe_mx.integrations.megatron_checkpoint import ExpertShards, Offset
-from moe_mx.kernels.activations import SWIGLU
+from moe_mx.integrations.megatron_settings import activation_of, check_settings
 
 
 class _AddedToMainGrad(torch.autograd.Function):
@@ -50,6 +49,7 @@ class Experts(MegatronModule):
 
     Parameters, for this rank's experts and its part of their width I: `fc1_weight` [E, I or 2 I, H], gate first, and
     `fc2_weight` [E, H, I]. `fc1_bias` and `fc2_bias` are flat, since Megatron exempts vectors from weight decay.
+    ignore: names of settings in `config` that these experts do not know, and that have no bearing on them.
     """
 
     def __init__(
@@ -60,8 +60,12 @@ class Experts(MegatronModule):
         *,
         pg_collection: Any,
         mx_config: Config | None = None,
+        ignore: Collection[str] = (),
+        name: str | None = None,
     ) -> None:
         super().__init__(config)
+        check_settings(config, [ignore] if isinstance(ignore, str) else ignore)
+        self.activation = activation_of(config)
         self.mx_config = config_or_default(mx_config)
         self.num_local_experts = num_local_experts
         self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
@@ -75,6 +79,8 @@ class Experts(MegatronModule):
             raise ValueError("add_bias_linear needs expert_tensor_parallel_size=1, or every rank would add the bias")
 
         hidden, width = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size // tp_size
+        if config.gated_linear_unit and width % (block := getattr(config, "moe_mlp_glu_interleave_size", None) or 1):
+            raise ValueError(f"moe_mlp_glu_interleave_size is {block}, but must divide this rank's width, {width}")
         halves = 2 if config.gated_linear_unit else 1
         self.fc1_weight = self._parameter(num_local_experts, halves * width, hidden)
         self.fc2_weight = self._parameter(num_local_experts, hidden, width)
@@ -82,6 +88,8 @@ class Experts(MegatronModule):
         self.fc2_bias = self._parameter(num_local_experts * hidden) if config.add_bias_linear else None
         tensor_parallel.set_tensor_model_parallel_attributes(self.fc1_weight, True, 1, halves)
         tensor_parallel.set_tensor_model_parallel_attributes(self.fc2_weight, True, 2, 1)
+        if self.fc1_bias is not None:
+            tensor_parallel.set_tensor_model_parallel_attributes(self.fc1_bias, True, 0, halves)
         if config.perform_initialization:
             for fc1, fc2 in zip(self.fc1_weight.detach(), self.fc2_weight.detach(), strict=True):
                 self._initialize(fc1, config.init_method, 0, halves)
@@ -92,7 +100,11 @@ class Experts(MegatronModule):
         device = None if self.config.use_cpu_initialization else torch.cuda.current_device()
         parameter = nn.Parameter(torch.zeros(shape, dtype=self.config.params_dtype, device=device))
         # False puts it in the buffer that DDP reduces over the ranks that hold the same experts.
-        vars(parameter)["allreduce"] = self.config.expert_model_parallel_size == 1
+        vars(parameter)["allreduce"] = (
+            self.config.expert_model_parallel_size == 1
+            and self.config.expert_tensor_parallel_size == self.config.tensor_model_parallel_size
+            and getattr(self.config, "gtp_weight_remat_size", 1) == 1
+        )
         return parameter
 
     def _initialize(self, weight: Tensor, method: Callable[[Tensor], object], tp_axis: int, stride: int) -> None:
@@ -115,36 +127,23 @@ class Experts(MegatronModule):
             return Weight(_AddedToMainGrad.apply(weight), bias, main_grad)
         return Weight(weight, bias)
 
-    def _glu(self, h: Tensor) -> Tensor:
-        gate, up = h.chunk(2, -1)
-        if (limit := self.config.activation_func_clamp_value) is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return self.config.activation_func(gate) * (up + self.config.glu_linear_offset)
-
-    def _activation(self) -> Callable[[Tensor], Tensor]:
-        config = self.config
-        if not config.gated_linear_unit:
-            return config.activation_func
-        plain = config.activation_func_clamp_value is None and not config.glu_linear_offset
-        return SWIGLU if plain and config.activation_func is F.silu else self._glu
-
     def forward(
         self, permuted_local_hidden_states: Tensor, tokens_per_expert: Tensor, permuted_probs: Tensor
     ) -> tuple[Tensor, None]:
         """Rows [rows, H] sorted by expert, each expert's count [E] and each row's routing weight [rows]."""
-        x, probs = permuted_local_hidden_states, permuted_probs[:, None]
+        x = permuted_local_hidden_states
         checks.check_tensor(
             "tokens_per_expert", tokens_per_expert, {"experts": self.num_local_experts}, (torch.int64, torch.int32)
         )
-        ends = tokens_per_expert.cumsum(0)
-        checks.check_offset_values(ends, len(x))
-        # Rows past the last expert's get the id of an unused slot.
-        rows = torch.arange(len(x), device=x.device)
-        ids = torch.searchsorted(ends.to(x.device, non_blocking=True), rows, right=True)[:, None]
-        if self.config.moe_apply_probs_on_input:
-            x, probs = (x * probs).to(x.dtype), torch.ones_like(probs)
+        offs = tokens_per_expert.cumsum(0, dtype=torch.int32)
+        if offs.device != x.device:
+            checks.check_offset_values(offs, len(x))
+            offs = offs.to(x.device, non_blocking=True)
         up, down = self._projection(self.fc1_weight, self.fc1_bias), self._projection(self.fc2_weight, self.fc2_bias)
-        return expert_mlp(x, ids, probs, MLP(up, down, self._activation(), self.mx_config)), None
+        mlp = MLP(up, down, self.activation, self.mx_config)
+        if self.config.moe_apply_probs_on_input:
+            return sorted_expert_mlp((x * permuted_probs[:, None]).to(x.dtype), offs, None, mlp), None
+        return sorted_expert_mlp(x, offs, permuted_probs, mlp), None
 
     def backward_dw(self) -> None:
         """Megatron calls this to run delayed weight gradients. Backward has already computed these."""
