@@ -1,4 +1,4 @@
-"""The expert GEMMs of torchtitan 0.3 and 0.4, as the override `moe_mx.integrations.torchtitan.experts`."""
+"""Overrides for torchtitan: `fused_experts` replaces 0.3's routed experts, and `experts` the GEMMs of 0.3 or 0.4."""
 
 import functools
 from dataclasses import dataclass
@@ -68,3 +68,13 @@ def _quantized_class(parent: Any) -> Any:
 def experts(cfg: Any, **options: Any) -> Any:
     """`options` are the fields of `moe_mx.Config`, which the command line takes as JSON after the override's name."""
     return derive(cfg, _quantized_class(cfg._owner).Config, moe_mx_config=moe_mx.Config(**options))
+
+
+@override(target=moe.RoutedExperts.Config, description="Routed experts as the fused MXFP8 layer of moe_mx")
+def fused_experts(cfg: Any, **options: Any) -> Any:
+    """Takes the `options` of `experts`."""
+    if _MIXIN is not _QuantizedExperts:
+        raise NotImplementedError("fused_experts is written for torchtitan 0.3: use the override `experts`")
+    from moe_mx.integrations.torchtitan_fused import fused_config
+
+    return fused_config(cfg, moe_mx.Config(**options))

@@ -3,16 +3,19 @@ import dataclasses
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import moe_mx
 from tests.helpers import assert_close, devices, error, offsets
+from tests.parallel.ranks import on_ranks
 
 pytest.importorskip("torchtitan")
 from torchtitan.config.override import apply_overrides
 
-from moe_mx.integrations.torchtitan import STOCK, experts
+from moe_mx.integrations.torchtitan import STOCK, experts, fused_experts
 
 OVERRIDE = "moe_mx.integrations.torchtitan.experts"
+FUSED = "moe_mx.integrations.torchtitan.fused_experts"
 RECIPES = {"qwen3": "qwen3_moe_debug", "gpt_oss": "gpt_oss_debugmodel", "deepseek_v3": "deepseek_v3_debugmodel"}
 IS_0_3 = STOCK.__name__ == "GroupedExperts"
 with_recipes = pytest.mark.skipif(not IS_0_3, reason="written for the command line of torchtitan 0.3")
@@ -48,11 +51,12 @@ def assert_close_but_not_equal(ours, stock, x, *inputs):
 
 
 @with_recipes
+@pytest.mark.parametrize("override", [OVERRIDE, FUSED])
 @pytest.mark.parametrize("model", RECIPES)
-def test_the_command_line_reaches_every_layer_and_keeps_the_checkpoint(model):
+def test_the_command_line_reaches_every_layer_and_keeps_the_checkpoint(model, override):
     with torch.device("meta"):
         stock = recipe(model).build()
-        ours = recipe(model, "--override.imports", OVERRIDE + '={"scales": "shared"}').build()
+        ours = recipe(model, "--override.imports", override + '={"scales": "shared"}').build()
     configs = [module.moe_mx_config for module in ours.modules() if isinstance(module, STOCK)]
     assert configs and set(configs) == {moe_mx.Config(scales="shared")}
     assert {k: v.shape for k, v in ours.state_dict().items()} == {k: v.shape for k, v in stock.state_dict().items()}
@@ -64,6 +68,59 @@ def test_a_recipes_moe_layer_is_close_to_stock(model):
     configs = (recipe(model, *arguments).layers[-1].moe for arguments in (("--override.imports", OVERRIDE), ()))
     ours, stock = (randomized(config) for config in configs)
     assert_close_but_not_equal(ours, stock, torch.randn(1, 24, ours.router.gate.in_features).bfloat16())
+
+
+@with_recipes
+@pytest.mark.parametrize("model", RECIPES)
+def test_a_recipes_fused_layer_is_close_to_stock(model):
+    configs = (recipe(model, *arguments).layers[-1].moe for arguments in (("--override.imports", FUSED), ()))
+    ours, stock = (randomized(config) for config in configs)
+    ours.load_state_dict(stock.state_dict())
+    x, dy = torch.randn(2, 1, 24, ours.router.gate.in_features).bfloat16()
+    moe_mx.kernels_used(reset=True)
+    results = []
+    for module in (ours, stock):
+        (y := module(own := x.clone().requires_grad_())).backward(dy)
+        for parameter in module.parameters():
+            parameter.data = parameter.grad  # so that the state_dict has the gradients, under the stock keys
+        results.append({"y": y, "dx": own.grad} | module.state_dict())
+    assert {"route", "activate"} <= {choice.request.op for choice in moe_mx.kernels_used()}
+    assert error(results[0]["y"], results[1]["y"]) > 0.001
+    for name, expected in results[1].items():
+        assert_close(results[0][name], expected, 0.12, name)
+
+
+EP, TP = "--parallelism.expert_parallel_degree 2", "--parallelism.tensor_parallel_degree 2"
+COMPILE = "--compile.enable --compile.backend aot_eager"
+DTENSOR = "--parallelism.spmd_backend partial_dtensor"  # the default's eager all-to-all does not run on gloo
+PP = "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule 1F1B"
+# The arguments of a stock run, and of the runs that see the same batches and must follow it.
+RUNS = {
+    "data and expert": ("", [f"{each} --override.imports {FUSED}" for each in ("", f"{EP} {COMPILE}")]),
+    "expert, GEMMs alone": ("", [f"{EP} {COMPILE} --override.imports {OVERRIDE}"]),
+    "tensor and pipeline": (
+        f"{TP} {DTENSOR}",
+        [f"{each} --override.imports {FUSED}" for each in (TP, f"{TP} {DTENSOR}", f"{TP} {EP} {DTENSOR}", PP)],
+    ),
+}
+
+
+@with_recipes
+@pytest.mark.parametrize("parallelism", RUNS)
+@on_ranks
+def test_the_trainers_losses_follow_the_stock_runs(parallelism, tmp_path):
+    from tests.integrations import titan_trainer
+
+    titan_trainer.prepare(tmp_path)
+    stock, runs = RUNS[parallelism]
+    stock_losses, stock_norms, ops = titan_trainer.train(tmp_path, stock)
+    assert not ops and stock_losses[-1] < stock_losses[0] - 0.5
+    for arguments in runs:
+        losses, norms, ops = titan_trainer.train(tmp_path, arguments)
+        assert "grouped_wgrad" in ops and ("activate" in ops) == (FUSED in arguments), arguments
+        if dist.get_rank() == 1:  # the last stage of a pipeline
+            assert (losses - stock_losses).abs().max() < 0.01, (arguments, losses, stock_losses)
+            assert_close(norms, stock_norms, 0.01, arguments)
 
 
 def stock_module():
@@ -98,3 +155,12 @@ def test_mistakes_are_refused():
         experts(config, scales="loose")
     with pytest.raises(ValueError, match="has a grouped GEMM of its own"):
         experts(experts(config))
+
+
+@with_recipes
+def test_experts_whose_maths_we_do_not_know_are_not_fused():
+    routed = recipe("qwen3").layers[-1].moe.routed_experts
+    with pytest.raises(ValueError, match="does not know what MoeMxGroupedExperts computes"):
+        fused_experts(dataclasses.replace(routed, inner_experts=experts(routed.inner_experts)))
+    with pytest.raises(ValueError, match="would drop what MoeMxRoutedExperts adds"):
+        fused_experts(fused_experts(routed))

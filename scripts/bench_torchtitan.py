@@ -1,0 +1,97 @@
+"""Times torchtitan 0.3's whole MoE layer, forward and backward, as it comes and under each of our overrides.
+
+    python scripts/bench_torchtitan.py [--tokens 16384] [--device cpu]
+
+The layer has Qwen3-30B-A3B's size, or a tiny one on the CPU. Each side is compiled as torchtitan's trainer compiles it,
+holds the same bf16 weights, and must give the stock layer's results to within the error of quantization.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchtitan.models.common import config_utils
+from torchtitan.overrides.fused_swiglu import fused_grouped_experts
+
+from moe_mx.cli.bench.timing import Clock
+from moe_mx.integrations.torchtitan import experts, fused_experts
+
+SIZES = {"cuda": (2048, 768, 128, 8), "cpu": (64, 32, 4, 2)}
+LEAST_ERROR, MOST_ERROR = 0.01, 0.1
+
+
+def on_inner(override: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda routed: dataclasses.replace(routed, inner_experts=override(routed.inner_experts))
+
+
+STOCK, THEIR_FUSED = "bf16", "bf16, torchtitan's fused_grouped_experts"
+SIDES: dict[str, Callable[[Any], Any]] = {
+    STOCK: lambda routed: routed,
+    "moe_mx fused_experts": fused_experts,
+    "moe_mx experts": on_inner(experts),
+    THEIR_FUSED: on_inner(fused_grouped_experts),
+}
+
+
+def build(side: str, device: torch.device) -> nn.Module:
+    hidden, width, count, k = SIZES[device.type]
+    shared = {"dim": hidden, "num_experts": count, "top_k": k}
+    router = config_utils.make_router_config(**shared, gate_param_init={}, score_func="softmax", route_norm=True)
+    routed = config_utils.make_routed_experts_config(**shared, hidden_dim=width, param_init={}, comm_backend="standard")
+    config = config_utils.make_moe_config(num_experts=count, router=router, routed_experts=SIDES[side](routed))
+    with device:
+        layer = config.build()
+    for parameter in layer.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return layer
+
+
+def step_of(layer: nn.Module, x: Tensor, dy: Tensor) -> Callable[[], list[Tensor]]:
+    compiled = torch.compile(layer, fullgraph=True, backend="inductor" if x.is_cuda else "aot_eager")
+
+    def step() -> list[Tensor]:
+        layer.zero_grad()
+        x.grad = None
+        (y := compiled(x)).backward(dy)
+        return [y.detach(), x.grad, layer.router.gate.weight.grad, layer.routed_experts.inner_experts.w2_EDF.grad]
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of warm-up, and again of timing, for each side")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    torch._dynamo.config.capture_scalar_outputs = True
+    x, dy = (torch.randn(1, args.tokens, SIZES[args.device.type][0]).to(args.device, torch.bfloat16) for _ in range(2))
+    x.requires_grad_()
+    stock = build(STOCK, args.device)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter, std=0.02)
+
+    name = torch.cuda.get_device_name(args.device) if x.is_cuda else "CPU"
+    print(f"{name}, torch {torch.__version__}, {args.tokens} tokens", flush=True)
+    for side in SIDES:
+        if side == THEIR_FUSED and not x.is_cuda:  # its activation is a Triton kernel
+            continue
+        layer = build(side, args.device)
+        layer.load_state_dict(stock.state_dict())
+        step = step_of(layer, x, dy)
+        results = [result.float() for result in step()]
+        ms = Clock(args.device, args.seconds).ms(step)
+        if side == STOCK:
+            expected, stock_ms = results, ms
+        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(results, expected, strict=True)]
+        print(f"{side:42} {ms:7.2f} ms  {stock_ms / ms:.2f}x  error {max(errors):.3f}", flush=True)
+        if not all((LEAST_ERROR if "moe_mx" in side else 0) <= error < MOST_ERROR for error in errors):
+            raise SystemExit(f"{side} has the errors {errors} in y and the gradients of x, the router and w2")
+
+
+if __name__ == "__main__":
+    main()
