@@ -144,11 +144,12 @@ def test_scales_whose_product_leaves_float32s_range(kernel, of_x, of_w):
 @pytest.mark.gpu
 @kernels
 def test_a_full_gpu_repeats_bit_for_bit(kernel):
+    """Two sets of weights take turns, so that a tile which ran ahead of its panel would read the other's codes."""
     sizes = [(i * 97) % 700 for i in range(32)]
-    x, w = varied(sum(sizes), 1024, rows=1), varied(32, 2048, 1024, rows=TILE).bfloat16() / 50
-    _, expected = both_ways(kernel, x, w, sizes, BF16, False, BF16)
+    x, weights = varied(sum(sizes), 1024, rows=1), varied(2, 32, 2048, 1024, rows=TILE).bfloat16() / 50
+    pairs = [(w, both_ways(kernel, x, w, sizes, BF16, False, BF16)[1]) for w in weights]
     a, groups = tokens_of(x, sizes)
-    assert all(torch.equal(converted(kernel, a, StoredWeights(w), groups, BF16), expected) for _ in range(30))
+    assert all(torch.equal(converted(kernel, a, StoredWeights(w), groups, BF16), right) for w, right in pairs * 50)
 
 
 @pytest.mark.gpu
