@@ -317,7 +317,11 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     "to_blocked": [to_blocked],
     "to_blocked_groups": [to_blocked_groups, partial(to_blocked_groups, 1)],
     "grouped_gemm": _both_modes(grouped_gemm),
-    "weights_gemm": [weights_gemm, partial(weights_gemm, scales=torch.float32, transposed=True)],
+    "weights_gemm": [
+        weights_gemm,
+        partial(weights_gemm, scales=torch.float32, transposed=True),
+        partial(weights_gemm, scales=torch.uint8, transposed=True),
+    ],
     "widen": [widen],
     "to_rank": [to_rank, partial(to_rank, Region.BLOCK)],
     "from_rank": [from_rank],

@@ -3,12 +3,25 @@
 import dataclasses
 from typing import Any
 
+import torch
+
 from moe_mx.config import Config
 from moe_mx.formats.weight import Weight
+from moe_mx.kernels.registry import warn_once
 from moe_mx.nn.frozen import codes_of, frozen_of
 
 # While an adapter's wrapper calls a module, the module has a `LowRank` under this prefix and the projection's name.
 LOW_RANK = "moe_mx_low_rank_"
+
+
+def _warn_of_a_summed_adapter(module: Any, name: str) -> None:
+    steps = getattr(module._modules.get("parametrizations"), name, ())
+    if any(type(step).__module__.startswith("peft.") for step in steps):
+        warn_once(
+            "PEFT's own route",
+            f"PEFT adds its adapter to the whole of {name}, and quantizing that sum loses most of a small update. "
+            "moe_mx.convert(model) makes it a low-rank path, or says why it cannot.",
+        )
 
 
 def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weight:
@@ -17,6 +30,8 @@ def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weigh
     frozen = frozen_of(module)
     if frozen is None:
         master = getattr(module, name)
+        if name not in module._parameters and not torch.compiler.is_compiling():
+            _warn_of_a_summed_adapter(module, name)
         return Weight(master.mT if transposed else master, bias, low_rank=low_rank)
     if name not in module._parameters:
         raise RuntimeError(

@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import ParamWrapper
 
 import moe_mx
+from moe_mx.kernels import registry
 from tests.frozen import oracle
 from tests.frozen.checkpoints import model_of, publish_fp8
 from tests.helpers import (
@@ -251,6 +253,18 @@ def test_merging_gives_floats_and_unmerging_the_very_codes(tmp_path):
     assert_close(plain.get_submodule(EXPERTS[0]).down_proj, expected, 1e-6)
 
 
+def test_trainer_tunes_and_saves_an_adapter(tmp_path):
+    model = model_of(hidden=64, intermediate=32)
+    moe_mx.quantize_experts(model)
+    model, tokens = get_peft_model(model, lora()), batch()
+    options = {"max_steps": 3, "learning_rate": 0.03, "save_steps": 3, "logging_steps": 1, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": t, "labels": t} for t in tokens])
+    trainer.train()
+    first, _, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    assert last < first and (tmp_path / "checkpoint-3" / "adapter_model.safetensors").exists()
+
+
 def test_what_is_no_low_rank_path_takes_pefts_route_and_is_reported():
     model = randomized(get_peft_model(model_of("gpt_oss", 64, 96), lora(names=["down_proj", "down_proj_bias"])))
     text = moe_mx.quantize_experts(model).converted[f"base_model.model.{EXPERTS[0]}.base_layer.base_layer"]
@@ -258,7 +272,9 @@ def test_what_is_no_low_rank_path_takes_pefts_route_and_is_reported():
     assert all(gradient.any() for gradient in gradients(model).values())
 
 
-def test_a_foreign_wrapper_takes_its_own_route_on_floats_and_is_refused_on_codes():
+def test_a_foreign_wrapper_takes_its_own_route_on_floats_and_is_refused_on_codes(monkeypatch):
+    monkeypatch.setattr(registry, "_warned", set())
+
     class Foreign(ParamWrapper):
         pass
 
@@ -267,6 +283,7 @@ def test_a_foreign_wrapper_takes_its_own_route_on_floats_and_is_refused_on_codes
         if isinstance(module, ParamWrapper):
             module.__class__ = Foreign
     assert "by PEFT's own route, since Foreign is a subclass" in str(moe_mx.convert(model))
-    assert "grouped_wgrad" in ops_run(lambda: gradients(model))
+    with pytest.warns(RuntimeWarning, match="PEFT adds its adapter to the whole of down_proj"):
+        assert "grouped_wgrad" in ops_run(lambda: gradients(model))
     with pytest.raises(ValueError, match="Foreign is a subclass"):
         moe_mx.quantize_experts(model)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import moe_mx
 from moe_mx.nn.frozen import frozen_of
@@ -58,14 +59,18 @@ def test_all_ranks_learn_of_a_wide_range_in_the_shard_of_one():
     assert not frozen_of(layer).exact_in_tiles
 
 
+@pytest.mark.parametrize("how", ["fsdp", "expert_parallel"])
 @on_ranks
-def test_lora_under_fsdp():
+def test_lora_gets_the_gradients_of_one_process(how):
     from tests.frozen.test_lora import adapted
 
     whole, _ = adapted("e2m1", moe_mx.Config())
     _, *inputs = layer_problem(48, 160, 96, 4, 2, "cpu", dtype=torch.float32)
     model = copy.deepcopy(whole)
-    fully_shard(model, mesh=world_mesh())
+    if how == "fsdp":
+        fully_shard(model, mesh=world_mesh())
+    else:
+        model = DistributedDataParallel(moe_mx.expert_parallel(model, world_mesh(), wire="bf16"))
     *mine, dy = (t[my_rows([30, 18])] for t in inputs)
     model(*mine).backward(dy)
     whole(*inputs[:3]).backward(inputs[3] / 2)

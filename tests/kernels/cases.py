@@ -163,6 +163,7 @@ for name, form in [
 case(p.weights_gemm, "bad offsets", sizes=BAD)
 case(p.weights_gemm, "strict", regions=STRICT, depth=160)
 case(p.weights_gemm, "strict codes", regions=STRICT, depth=160, scales=torch.uint8)
+case(p.weights_gemm, "codes in whole tiles", depth=256, scales=torch.uint8)
 case(p.weights_gemm, "strict float scales", regions=STRICT, depth=160, scales=F32, transposed=True)
 case(p.weights_gemm, "float scales and bad offsets", sizes=BAD, depth=160, scales=F32)
 

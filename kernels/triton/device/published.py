@@ -97,3 +97,26 @@ def widen(
         pair = tl.where(largest == 255, 0x7F7F, first | second << 8).to(tl.int16)
         tl.store(pairs + places, pair.reshape(128, 64), valid)
         tl.store(tile_scales + tl.program_id(0), shared.to(tl.uint8))
+
+
+@triton.jit
+def lay_out(
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    w_scales: tl.tensor,
+    scale_strides: tl.tuple,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+) -> None:
+    """Writes a tile of stored codes as an operand's, unless `codes` is None, and its one scale for all its blocks."""
+    steps = tl.cdiv(depth, 128)
+    expert, down, step = locate(tl.cdiv(rows, 128), steps)
+    if codes is not None:
+        row, col = span(down, 128)[:, None], span(step, 128)[None, :]
+        places = w + expert * w_strides[0] + row * w_strides[1] + col * w_strides[2]
+        tile = tl.load(places, (row < rows) & (col < depth), 0)
+        tl.store(codes + (expert * rows + row) * steps * 128 + col, tile, row < rows)
+    scale = tl.load(w_scales + expert * scale_strides[0] + down * scale_strides[1] + step * scale_strides[2])
+    tl.store(scales + span(tl.program_id(0), 512), scale)

@@ -226,6 +226,8 @@ def _plain_model(model: nn.Module) -> Any:
 def export(model: nn.Module, folder: Any, format: str, merge: bool | str, tokenizer: Any) -> ExportReport:
     conversion.check_model(model)
     plain, target = _plain_model(model), check_folder(folder)
+    if merge and "prompt_encoder" in model._modules:
+        raise ValueError("a tuned prompt or prefix is no update of the weights, so it cannot be merged")
     modules = list(unwrapping.layers(plain))
     experts = {path: module for path, module, _ in modules if conversion.runs_in_mxfp8(module)}
     experts = experts or {path: module for path, module, _ in modules if "has_gate" in vars(module)}
@@ -236,7 +238,7 @@ def export(model: nn.Module, folder: Any, format: str, merge: bool | str, tokeni
             raise ValueError(f"cannot export {path} as {format}: {reason}")
 
     report = ExportReport(Path(folder), format, list(experts))
-    if not merge and any(wrappers for _, _, wrappers in modules):
+    if not merge and any(not getattr(w, "merged", False) for _, _, wrappers in modules for w in wrappers):
         report.notes.append("the adapters are left out: pass merge=True, or serve their own files beside this")
     if format == "e2m1" and any(getattr(frozen_of(module), "format", None) == "e4m3" for module in experts.values()):
         report.notes.append("the experts' e4m3 codes were rounded a second time")
