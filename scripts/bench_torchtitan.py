@@ -1,6 +1,6 @@
-"""Times torchtitan 0.3's whole MoE layer, forward and backward, as it comes and under each of our overrides.
+"""Times torchtitan 0.3's whole MoE layer, forward and backward, as it comes and under `fused_experts`.
 
-    python scripts/bench_torchtitan.py [--tokens 16384] [--device cpu]
+    python scripts/bench_torchtitan.py [--tokens 16384] [--all] [--device cpu]
 
 The layer has Qwen3-30B-A3B's size, or a tiny one on the CPU. Each side is compiled as torchtitan's trainer compiles it,
 holds the same bf16 weights, and must give the stock layer's results to within the error of quantization.
@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--seconds", type=float, default=1.0, help="of warm-up, and again of timing, for each side")
+    parser.add_argument("--all", action="store_true", help="also our override `experts`, and torchtitan's own fusion")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch._dynamo.config.capture_scalar_outputs = True
@@ -77,7 +78,7 @@ def main() -> None:
 
     name = torch.cuda.get_device_name(args.device) if x.is_cuda else "CPU"
     print(f"{name}, torch {torch.__version__}, {args.tokens} tokens", flush=True)
-    for side in SIDES:
+    for side in list(SIDES)[: None if args.all else 2]:
         if side == THEIR_FUSED and not x.is_cuda:  # its activation is a Triton kernel
             continue
         layer = build(side, args.device)
