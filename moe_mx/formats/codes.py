@@ -1,7 +1,7 @@
 """Weights in the two forms in which they are published and served: block FP8 and MXFP4."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS, WIDENED_RANGE
 from moe_mx.kernels.operands import BLOCK, TILE, Region, ceil_div
 
+Format = Literal["e4m3", "e2m1"]
 REGIONS = {"e4m3": Region.TILE, "e2m1": Region.BLOCK}
 VALUES_AT_ONCE = 1 << 26  # bounds the floats that exist beside a stack of codes
 

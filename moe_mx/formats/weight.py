@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.config import Settings
+from moe_mx.formats.codes import Codes
 from moe_mx.formats.reuse import reused
 from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS
@@ -75,12 +76,9 @@ class Weight(NamedTuple):
         """As floats. bfloat16 holds every MX value, but for bits below 2^-133."""
         if self.codes is None or self.scales is None:
             return self.data
-        _, out, width = self.shape
-        if not self.by_tile:
-            return ops.dequantize(self.codes, self.scales, width, self.format, torch.bfloat16, "auto")
-        scales = self.scales if self.scales.is_floating_point() else self.scales.view(torch.float8_e8m0fnu).float()
-        scales = scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :out, :width]
-        return self.codes.view(torch.float8_e4m3fn).float() * scales
+        if self.by_tile:
+            return Codes(self.codes, self.scales, self.format).values()
+        return ops.dequantize(self.codes, self.scales, self.shape[2], self.format, torch.bfloat16, "auto")
 
     def stored(self, transposed: bool) -> StoredWeights:
         """[E, out, in] for forward, or transposed for dgrad. One scale for a tile serves either way."""

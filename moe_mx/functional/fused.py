@@ -165,14 +165,18 @@ def _forward_flops(
     x: Tensor, index: Tensor, _: Any, up: Any, down: Any, up_format: str, down_format: str, *__: Any
 ) -> int:
     rows = index.numel() if index.ndim == 2 else x.shape[0]
-    return rows * (engine.flops_a_row(Weight.of(up, up_format)) + engine.flops_a_row(Weight.of(down, down_format)))
+    both = Weight.of(up, up_format), Weight.of(down, down_format)
+    return rows * sum(engine.flops_a_row(w) + low_rank.flops_a_row(w.low_rank) for w in both)
 
 
 def _backward_flops(*args: Any) -> int:
     _, _, h, _, _, up, down, _, _, up_format, down_format, _, wanted, *_ = args
     want = Wanted(*wanted)
-    of_up, of_down = engine.flops_a_row(Weight.of(up, up_format)), engine.flops_a_row(Weight.of(down, down_format))
-    return h[0].shape[0] * ((want.x + want.up) * of_up + (1 + want.down) * of_down)
+    first, second = Weight.of(up, up_format), Weight.of(down, down_format)
+    of_up, of_down = (want.x + want.up) * engine.flops_a_row(first), (1 + want.down) * engine.flops_a_row(second)
+    of_up += (want.x + want.up_factors) * low_rank.flops_a_row(first.low_rank)
+    of_down += (1 + want.down_factors) * low_rank.flops_a_row(second.low_rank)
+    return h[0].shape[0] * (of_up + of_down)
 
 
 forward_op = direct(define("_expert_mlp", _forward, _forward_fake, flops=_forward_flops), _forward)

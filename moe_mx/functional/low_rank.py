@@ -46,6 +46,11 @@ def empty_gradients(factors: LowRank | None) -> list[Tensor | None]:
     return [factors.a.new_empty(factors.a.shape), factors.b.new_empty(factors.b.mT.shape).mT]
 
 
+def flops_a_row(factors: LowRank | None) -> int:
+    """Of forward. dgrad has as many, and so have the factors' gradients."""
+    return 0 if factors is None else 2 * factors.a.shape[1] * (factors.a.shape[2] + factors.b.shape[1])
+
+
 def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, backend: str) -> Tensor:
     y = y.clone(memory_format=torch.contiguous_format)
     forward(x, LowRank(a, b), ops.plan_groups(offs.contiguous(), len(x), backend), y, backend)

@@ -7,6 +7,7 @@ from torch import nn
 
 from moe_mx import checks
 from moe_mx.config import Config
+from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import is_frozen
 
 
@@ -45,6 +46,18 @@ class Adapter(ABC):
 def is_transposed(module: nn.Module) -> bool:
     """Whether an experts module stores its weights as [E, in, out]."""
     return getattr(module, "moe_mx_transposed", False) or getattr(module, "is_transposed", False)
+
+
+def runs_in_mxfp8(module: nn.Module) -> bool:
+    """Whether this is an experts module of transformers that is converted or has `experts_implementation="moe_mx"`."""
+    if "moe_mx_config" in vars(module):
+        return True
+    return "has_gate" in vars(module) and getattr(module.config, "_experts_implementation", None) == "moe_mx"
+
+
+def is_ours(module: nn.Module) -> bool:
+    """Whether this is an experts module that runs in MXFP8."""
+    return isinstance(module, Experts) or runs_in_mxfp8(module)
 
 
 def dtype_obstacle(module: nn.Module) -> str | None:

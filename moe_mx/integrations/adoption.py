@@ -7,18 +7,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from moe_mx.nn.experts import Experts
+from moe_mx.integrations.adapter import is_ours
 
 # For each adapted parameter, why it takes PEFT's own route, or None if it runs as a low-rank path.
 Routes = dict[str, str | None]
-
-
-def is_ours(module: Any) -> bool:
-    """Whether a module of experts runs in MXFP8."""
-    chosen = (
-        getattr(vars(module).get("config"), "_experts_implementation", None) if "has_gate" in vars(module) else None
-    )
-    return isinstance(module, Experts) or "moe_mx_config" in vars(module) or chosen == "moe_mx"
 
 
 def _wraps_ours(module: nn.Module, base: Any) -> bool:

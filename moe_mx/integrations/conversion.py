@@ -12,6 +12,7 @@ from torch import nn
 from moe_mx.config import DEFAULT, Config, config_or_default
 from moe_mx.integrations import adoption
 from moe_mx.integrations.adapter import Adapter
+from moe_mx.integrations.adapter import runs_in_mxfp8 as runs_in_mxfp8
 from moe_mx.integrations.linears import LinearAdapter
 from moe_mx.integrations.watching import watch
 from moe_mx.nn.experts import Experts
@@ -171,10 +172,3 @@ def unconvert(model: nn.Module) -> list[str]:
     restored = [name for name, module, adapter in found if adapter.revert(module)]
     watch(model)
     return restored
-
-
-def runs_in_mxfp8(module: nn.Module) -> bool:
-    """Whether this is an experts module of transformers that is converted or has `experts_implementation="moe_mx"`."""
-    if "moe_mx_config" in vars(module):
-        return True
-    return "has_gate" in vars(module) and getattr(module.config, "_experts_implementation", None) == "moe_mx"

@@ -1,20 +1,18 @@
 """`quantize_experts`: freezes a model's experts, and keeps only their codes."""
 
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config
-from moe_mx.formats.codes import REGIONS, Codes
+from moe_mx.formats.codes import REGIONS, Codes, Format
 from moe_mx.integrations import adoption, conversion
-from moe_mx.integrations.adapter import is_transposed
+from moe_mx.integrations.adapter import is_ours, is_transposed
 from moe_mx.integrations.published import saved
 from moe_mx.kernels.operands import BLOCK
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import Frozen, describe, freeze, frozen_of, parameters_of, projections
-
-Format = Literal["e4m3", "e2m1"]
 
 
 def config_of(module: nn.Module) -> Config:
@@ -23,8 +21,7 @@ def config_of(module: nn.Module) -> Config:
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that run in MXFP8."""
-    modules = model.named_modules()
-    return {name: module for name, module in modules if isinstance(module, Experts) or conversion.runs_in_mxfp8(module)}
+    return {name: module for name, module in model.named_modules() if is_ours(module)}
 
 
 def floats_of(module: nn.Module, name: str) -> Tensor:

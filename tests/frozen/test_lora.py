@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import ParamWrapper
+from torch.utils.flop_counter import FlopCounterMode
 
 import moe_mx
 from moe_mx.kernels import registry
@@ -162,6 +163,14 @@ def test_no_full_size_sum_and_no_full_wgrad(quantize):
         ops = ops_run(lambda: gradients(model))
     assert "rank_wgrad" in ops and not {"grouped_wgrad", "unquantized_wgrad"} & ops
     assert max(t.numel() for t in saved if t.untyped_storage().data_ptr() not in own) < 4 * 256 * 256
+
+
+def test_flops_are_those_of_two_passes_and_three_low_rank_products():
+    model, _ = adapted("e4m3", moe_mx.Config())
+    _, x, index, weights, dy = layer_problem(10, 160, 1, 4, 2, "cpu", dtype=torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        model(x.requires_grad_(), index, weights).backward(dy)
+    assert counter.get_total_flops() == 2 * 20 * (2 * 3 * 160 * 96 + 3 * 4 * (160 + 192 + 96 + 160))
 
 
 def test_reuse_weights_quantizes_the_base_once():

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 
 from moe_mx import checks
-from moe_mx.formats.codes import REGIONS
+from moe_mx.formats.codes import REGIONS, Format
 
 if TYPE_CHECKING:
     from moe_mx.integrations.published.exporting import ExportReport
-
-Format = Literal["e4m3", "e2m1"]
 
 
 def load_pretrained(
