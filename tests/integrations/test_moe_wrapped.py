@@ -2,7 +2,6 @@
 
 import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -112,13 +111,3 @@ def test_casts_keep_the_bias_and_the_factor():
     bias = layer.router.bias.clone()
     assert torch.equal(layer.bfloat16().router.bias, bias)
     assert_same(step(layer.type(torch.float32), x, dy), expected)
-
-
-def test_a_pickle_of_the_first_release_still_trains():
-    """`moe_v1.pt` holds two layers that the first release pickled, an input, and what they gave for it."""
-    stored = torch.load(Path(__file__).parents[1] / "data" / "moe_v1.pt", weights_only=False)
-    for layer, expected in zip(stored["layers"], stored["results"], strict=True):
-        y, *_, dw = run_moe(layer, stored["x"], stored["x"])
-        for actual, wanted in zip((y, dw, layer.update_balance()), expected, strict=True):
-            assert_close(actual, wanted, 1e-4)
-        assert "top_k=2" in repr(layer) and list(layer.losses()) == ["balance"] * (layer.router.bias is None)

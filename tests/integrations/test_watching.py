@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import moe_mx
-from moe_mx.integrations.watching import watch
 
 pytest.importorskip("transformers")
 from tests.integrations.models import EXPERTS, logits, model_of
@@ -20,7 +19,6 @@ REPLACED = "has replaced the forward of a module that moe_mx converted"
 
 def converted(model, **options):
     moe_mx.convert(model, **options)
-    watch(model)
     return model
 
 
@@ -98,5 +96,4 @@ def test_unconvert_stops_the_watching():
     model = converted(converted(model_of()))
     assert len(model.get_submodule(EXPERTS[0])._forward_pre_hooks) == 1
     moe_mx.unconvert(model)
-    watch(model)
     assert not any(module._forward_pre_hooks for module in model.modules())

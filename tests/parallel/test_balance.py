@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 
+import moe_mx
 from moe_mx import parallel
 from tests.helpers import assert_close, moe_problem, run_moe
-from tests.parallel.ranks import my_rows, on_ranks
+from tests.parallel.ranks import my_rows, on_ranks, world_mesh
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -36,6 +37,15 @@ def test_a_copy_stays_pooled_and_a_pickle_does_not():
     for twin, slots in ((copy.deepcopy(layer), 80), (pickle.loads(pickle.dumps(layer)), 40)):
         run_moe(twin, x, dy)
         assert twin.update_balance().sum() == slots and not layer.load().any()
+
+
+@on_ranks
+def test_a_copy_with_sharded_experts_trains_its_own_weights():
+    layer, x, dy = moe_problem(20, "cpu", balance="loss")
+    twin = copy.deepcopy(moe_mx.expert_parallel(layer, world_mesh()))
+    y, *_ = run_moe(twin, x, dy)
+    assert all(p.grad is None for p in layer.parameters()) and all(p.grad is not None for p in twin.parameters())
+    assert torch.equal(y, layer(x)) and twin.update_balance().sum() == 80
 
 
 @on_ranks
