@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, encode
@@ -121,11 +120,6 @@ class ShardedForward:
 
     def _check(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Call:
         module: Any = self.module
-        if parametrize.is_parametrized(module):
-            raise ValueError(
-                "sharded experts cannot take weights that are computed in each call, as PEFT's are on a model that "
-                "has not been converted: call moe_mx.convert before sharding"
-            )
         mlp = local_mlp(module, self.placement)
         if obstacle := exchange_obstacle(mlp, self.placement.chunks, self.capacity):
             raise ValueError(obstacle)

@@ -93,17 +93,7 @@ def expert_parallel(
     with together(ValueError, group):
         check_options(wire, chunks, capacity)
         found = unsharded_experts(module)
-        if not found:
-            raise ValueError(
-                f"{type(module).__name__} holds no experts that are left to shard: module must be or contain a "
-                "moe_mx.Experts, a moe_mx.MoE or the experts of a transformers model"
-            )
-        for name, experts in found.items():
-            obstacle = _obstacle(experts, owners) or exchange_obstacle(described_mlp(experts), chunks, capacity)
-            if obstacle := obstacle or (_width_obstacle(experts, width) if split_width else None):
-                raise ValueError(f"cannot shard {name or type(experts).__name__}: {obstacle}")
-        if obstacle := broken_tie(module, found.values(), mesh, split_width):
-            raise ValueError(f"cannot shard the experts of {type(module).__name__}: {obstacle}")
+        _check_experts(module, found, mesh, width if split_width else None, chunks, capacity)
     options = {"wire": wire, "chunks": chunks, "split_width": split_width, "capacity": capacity}
     check_same("the arguments of expert_parallel", describe(module) | options, group)
 
@@ -147,6 +137,26 @@ def _group_of(mesh: DeviceMesh, split_width: bool) -> dist.ProcessGroup:
             'pass the part that holds the experts, such as mesh["expert"]'
         )
     return group_of(mesh)
+
+
+def _check_experts(
+    module: Any, found: dict[str, nn.Module], mesh: DeviceMesh, width: int | None, chunks: int, capacity: float | None
+) -> None:
+    if not found:
+        raise ValueError(
+            f"{type(module).__name__} holds no experts that are left to shard: module must be or contain a "
+            "moe_mx.Experts, a moe_mx.MoE or the experts of a transformers model"
+        )
+    adapted = {inner.get_base_layer() for inner in module.modules() if type(inner).__name__ == "ParamWrapper"}
+    for name, experts in found.items():
+        mlp = described_mlp(experts)
+        obstacle = _obstacle(experts, mesh.size() // (width or 1)) or exchange_obstacle(mlp, chunks, capacity)
+        if mlp is None and experts in adapted:
+            obstacle = "PEFT adds its update to the whole of its weights: call moe_mx.convert first"
+        if obstacle := obstacle or (None if width is None else _width_obstacle(experts, width)):
+            raise ValueError(f"cannot shard {name or type(experts).__name__}: {obstacle}")
+    if obstacle := broken_tie(module, found.values(), mesh, width is not None):
+        raise ValueError(f"cannot shard the experts of {type(module).__name__}: {obstacle}")
 
 
 def _obstacle(experts: nn.Module, owners: int) -> str | None:
