@@ -73,6 +73,8 @@ def _shard_obstacle(shard: Any) -> str | None:
         return f"a rank's part of the intermediate size is {shape[2]}, but must be a multiple of {TILE}"
     if shard.post_forward_mesh_info not in (None, shard.mesh_info):
         return "reshard_after_forward is a number, but must be True or False"
+    if shard.offload_to_cpu:
+        return "FSDP2 offloads it to the CPU, and would then look for our quantizer on a copy that lacks it"
     return None
 
 
@@ -122,7 +124,7 @@ class _Extension:
         s, local = _settings(self.experts, device), self.shard.sharded_param._local_tensor.detach()
         assert s is not None
         # Rounded as gathered floats would be, so that the codes are the same.
-        w = local.to(device, non_blocking=True).to(policy.param_dtype or local.dtype)
+        w = local.to(policy.param_dtype or local.dtype)
         codes, blocked, _ = ops.quantize_weights(w.flatten(0, -3), s.tile, s.rounding, s.backend)
         mine = blocked[..., 0].unflatten(0, w.shape[:-2]).contiguous()
         scales = mine.new_empty((mesh.size(), *mine.shape))

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import moe_mx
 from moe_mx import Config, parallel
@@ -111,26 +112,28 @@ def test_stock_fsdp_from_the_meta_device_with_compiled_blocks(tmp_path):
 
 @pytest.mark.parametrize("ranks", [4])
 @on_ranks
-def test_hsdp_with_accumulation_and_the_generic_route(ranks):
+def test_hsdp_with_recomputation_and_the_generic_route(ranks):
     model = blocks(64, 32, 4, config=Config(scales="shared", wgrad="high"))
     layout = parallel.Layout(mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
     results = []
     for gather in ("floats", "mxfp8"):
         sharded = shard(copy.deepcopy(model), layout, gather)
-        results.append(train(sharded, lambda x, sharded=sharded: sharded(x) + sharded(-x)))
+        results.append(train(sharded, lambda x, m=sharded: m(x) + checkpoint(m[0], -x, use_reentrant=False)))
     assert_same(*results)
 
 
 @on_ranks
 def test_it_says_why_it_cannot():
-    def sharded(*sizes, kind=moe_mx.Experts, config=SHARED):
-        return fully_shard(kind(*sizes, config=config), mesh=world_mesh())
+    def sharded(*sizes, kind=moe_mx.Experts, config=SHARED, **options):
+        return fully_shard(kind(*sizes, config=config), mesh=world_mesh(), **options)
 
     used = sharded(4, 32, 32)
     used.unshard()
     used.reshard()
     for module, message in (
         (sharded(4, 32, 32, config=Config(scales="strict")), "its scales are strict"),
+        (sharded(4, 32, 32, config=Config(scales="shared", weights="e2m1")), "has weights='e2m1'"),
+        (sharded(4, 32, 32, offload_policy=CPUOffloadPolicy(pin_memory=False)), "offloads it to the CPU"),
         (sharded(3, 32, 32), r"cuts dimension 0 of \[3, 64, 32\] among 2 ranks"),
         (sharded(4, 32, 32, kind=Bf16Experts), "Bf16Experts has a forward of its own"),
         (moe_mx.Experts(4, 32, 32), "must come after fully_shard"),

@@ -186,7 +186,7 @@ def test_a_model_made_on_the_meta_device(tmp_path):
 def test_a_compiled_model_breaks_its_graph_at_the_experts():
     reference = Model(balance="loss")
     model = distribute(copy.deepcopy(reference), "fsdp", 2)
-    model.blocks[0].compile(backend="aot_eager")
+    model.blocks[1].compile(backend="aot_eager")
     compare(model, reference, [90, 38])
 
 
