@@ -4,6 +4,8 @@ import dataclasses
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import moe_mx
 from tests.helpers import assert_close, devices, error, offsets
@@ -93,15 +95,16 @@ def test_a_recipes_fused_layer_is_close_to_stock(model):
 EP, TP = "--parallelism.expert_parallel_degree 2", "--parallelism.tensor_parallel_degree 2"
 COMPILE = "--compile.enable --compile.backend aot_eager"
 DTENSOR = "--parallelism.spmd_backend partial_dtensor"  # the default's eager all-to-all does not run on gloo
-PP = "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule 1F1B"
-# The arguments of a stock run, and of the runs that see the same batches and must follow it.
+PP = "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule InterleavedZeroBubble"
+CP = "--parallelism.context_parallel_degree 2 --training.seq_len 256 --training.local_batch_size 1"
+CHECKED = "--debug.spmd_typechecking"
+NO_AC = "activation-checkpoint:none"  # which that checker and that schedule need
+# The override, the arguments of a stock run, and those of the runs that see the same batches and must follow it.
 RUNS = {
-    "data and expert": ("", [f"{each} --override.imports {FUSED}" for each in ("", f"{EP} {COMPILE}")]),
-    "expert, GEMMs alone": ("", [f"{EP} {COMPILE} --override.imports {OVERRIDE}"]),
-    "tensor and pipeline": (
-        f"{TP} {DTENSOR}",
-        [f"{each} --override.imports {FUSED}" for each in (TP, f"{TP} {DTENSOR}", f"{TP} {EP} {DTENSOR}", PP)],
-    ),
+    "data and expert": (FUSED, "", ["", f"{EP} {COMPILE}"]),
+    "expert, GEMMs alone": (OVERRIDE, "", [f"{EP} {COMPILE}"]),
+    "tensor and pipeline": (FUSED, TP, [f"{TP} {CHECKED} {NO_AC}", f"{TP} {EP} {DTENSOR}", f"{PP} {NO_AC}"]),
+    "context": (FUSED, CP, [CP]),
 }
 
 
@@ -112,15 +115,36 @@ def test_the_trainers_losses_follow_the_stock_runs(parallelism, tmp_path):
     from tests.integrations import titan_trainer
 
     titan_trainer.prepare(tmp_path)
-    stock, runs = RUNS[parallelism]
+    override, stock, runs = RUNS[parallelism]
     stock_losses, stock_norms, ops = titan_trainer.train(tmp_path, stock)
     assert not ops and stock_losses[-1] < stock_losses[0] - 0.5
     for arguments in runs:
-        losses, norms, ops = titan_trainer.train(tmp_path, arguments)
-        assert "grouped_wgrad" in ops and ("activate" in ops) == (FUSED in arguments), arguments
+        losses, norms, ops = titan_trainer.train(tmp_path, f"--override.imports {override} {arguments}")
+        assert "grouped_wgrad" in ops and ("activate" in ops) == (override == FUSED), arguments
         if dist.get_rank() == 1:  # the last stage of a pipeline
             assert (losses - stock_losses).abs().max() < 0.01, (arguments, losses, stock_losses)
             assert_close(norms, stock_norms, 0.01, arguments)
+
+
+@with_recipes
+@on_ranks
+def test_gpt_oss_adds_its_bias_once_under_tensor_parallelism():
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    placements = {"mlp1_weight_EGD": Shard(1), "mlp1_bias_EG": Shard(1), "mlp2_weight_EDF": Shard(2)}
+    routed = recipe("gpt_oss").layers[-1].moe.routed_experts
+    routed.inner_experts.hidden_dim = 64
+    x, dy = torch.randn(2, 32, routed.inner_experts.dim).bfloat16()
+    results = []
+    for config in (fused_experts(routed), routed):
+        module = randomized(config.inner_experts)
+        module.mlp2_bias_ED.data *= 10
+        for name, whole in list(module.named_parameters()):
+            part = distribute_tensor(whole.detach(), mesh, [placements.get(name, Replicate())])
+            module.register_parameter(name, torch.nn.Parameter(part))
+        (y := module(x, torch.full((8,), 4))).backward(dy)
+        results.append([y, *(parameter.grad.to_local() for parameter in module.parameters())])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, 0.1)
 
 
 def stock_module():

@@ -61,7 +61,7 @@ def write_inputs(folder):
 
 def tiny_qwen3(attn_backend, moe_comm_backend="standard"):
     config = qwen3._debugmodel_moe(attn_backend, moe_comm_backend)
-    rope = qwen3.CosSinRoPE.Config(dim=128, max_seq_len=64, theta=1e6)
+    rope = qwen3.CosSinRoPE.Config(dim=128, max_seq_len=256, theta=1e6)
     sizes = {"dim": config.dim, "n_heads": 2, "n_kv_heads": 2, "head_dim": 128, "moe_hidden_dim": 64}
     config.layers = qwen3._build_qwen3_moe_layers(
         n_layers=2, num_experts=4, top_k=2, attn_backend=attn_backend, moe_comm_backend="standard", rope=rope, **sizes
