@@ -9,15 +9,17 @@ def no_plot(monkeypatch):
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    """A folder with a small Mixtral that uses dropout and an auxiliary loss, its tokenizer, and text.txt."""
+    """A folder with a small Mixtral that has dropout, an auxiliary loss and tied embeddings, with text.txt."""
     from tests.recipes.tuning import save_base
 
-    return save_base(tmp_path_factory.mktemp("base"), attention_dropout=0.1, output_router_logits=True)
+    return save_base(
+        tmp_path_factory.mktemp("base"), attention_dropout=0.1, output_router_logits=True, tie_word_embeddings=True
+    )
 
 
 @pytest.fixture(scope="session")
 def chat_base(tmp_path_factory):
-    """One with neither, so that a conversation's loss does not depend on its batch, and with room for long ones."""
+    """One in which the loss of a conversation does not depend on its batch, with room for long ones."""
     from tests.recipes.tuning import save_base
 
     return save_base(tmp_path_factory.mktemp("chat"), max_position_embeddings=128)
