@@ -10,6 +10,9 @@ from moe_mx.recipes.corpus import Batch
 from moe_mx.recipes.loss import logits_loss
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# The tokens of the sequence that tries a model out, and of its first conversation. A short one would miss attention to
+# compressed blocks, such as DeepSeek-V4's, which starts only once a conversation is as long as a block.
+PROBE, FIRST = 256, 3
 
 
 def batch_loss(model: Any, batch: Batch, packing: str | None) -> Tensor:
@@ -24,7 +27,7 @@ def batch_loss(model: Any, batch: Batch, packing: str | None) -> Tensor:
     return logits_loss(outputs.logits, batch.targets) + batch.count() * _balancing(model, outputs)
 
 
-def packing_method(model: Any) -> str:
+def packing_method(model: Any, length: int) -> str:
     """How to tell this model where conversations begin. Each way is tried on it, since a model may ignore either."""
     config = model.config.get_text_config()
     methods = ["positions"]
@@ -32,7 +35,7 @@ def packing_method(model: Any) -> str:
     if set(getattr(config, "layer_types", None) or [""]) <= ATTENTION_LAYERS and not _has_aux_loss(config):
         methods.append("masks")
     for method in methods:
-        if _keeps_apart(model, method):
+        if _keeps_apart(model, method, length):
             return method
     raise UsageError(
         f"in {config.model_type}, a conversation would see the one before it in a sequence; "
@@ -54,9 +57,10 @@ def _packed_inputs(model: Any, positions: Tensor, method: str) -> dict[str, Any]
     return {"position_ids": positions, "attention_mask": masks}
 
 
-def _keeps_apart(model: Any, method: str) -> bool:
+def _keeps_apart(model: Any, method: str, length: int) -> bool:
     """Whether the logits of a second conversation have a gradient of exactly zero in the first."""
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device)
+    length = min(max(length, 2 * FIRST), PROBE)
+    positions = torch.tensor([[*range(FIRST), *range(length - FIRST)]], device=model.device)
     embedded = []
 
     def watch(module: nn.Module, args: object, output: Tensor) -> Tensor:
@@ -64,9 +68,9 @@ def _keeps_apart(model: Any, method: str) -> bool:
         return embedded[0].clone()
 
     with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        logits = model(input_ids=positions + 2, use_cache=False, **_packed_inputs(model, positions, method)).logits
-        (gradient,) = torch.autograd.grad(logits[0, 3:].float().square().sum(), embedded[0])
-    return not gradient[0, :3].any()
+        logits = model(input_ids=positions % 32 + 2, use_cache=False, **_packed_inputs(model, positions, method)).logits
+        (gradient,) = torch.autograd.grad(logits[0, FIRST:].float().square().sum(), embedded[0])
+    return not gradient[0, :FIRST].any()
 
 
 def _balancing(model: Any, outputs: Any) -> Tensor | float:

@@ -128,7 +128,9 @@ def _inspect(base: Pretrained, out: Path) -> dict[str, Any]:
 
 def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: Path, ranks: Ranks) -> Task:
     model = _load(args, settings.mxfp8, base, ranks)
-    packing = ranks.first(lambda: packing_method(model)) if args.loss_on == "answers" and args.packing else None
+    packing = None
+    if args.loss_on == "answers" and args.packing:
+        packing = ranks.first(lambda: packing_method(model, settings.training.sequence_length))
     if args.precision == "mxfp8":
         try:
             report = convert(model, settings.mxfp8)

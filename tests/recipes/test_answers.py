@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_mx.errors import UsageError
+from moe_mx.recipes.causal_lm import packing_method
 from moe_mx.recipes.learner import Learner
 from moe_mx.recipes.packing import best_fit
 from tests.helpers import assert_close, devices
@@ -79,6 +81,13 @@ def test_a_model_that_cannot_keep_conversations_apart_is_refused(tmp_path, capsy
     base = save_base(tmp_path / "base", "lfm2_moe", max_position_embeddings=128, **MODELS["lfm2_moe"])
     options = "--data", write_chats(tmp_path), "--loss-on", "answers"
     assert "add --no-packing" in refusal(capsys, arguments(base, tmp_path / "run", *options))
+
+
+def test_and_so_is_one_that_mixes_only_longer_ones():
+    from scripts.sweep_transformers import tiny_model
+
+    with pytest.raises(UsageError, match="add --no-packing"):
+        packing_method(tiny_model("deepseek_v4").eval(), 64)
 
 
 @devices
