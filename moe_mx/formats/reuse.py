@@ -1,6 +1,7 @@
 """The opt-in reuse of quantized weights across micro-batches."""
 
 import contextlib
+import ctypes
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -102,7 +103,18 @@ def _feeds_a_graph(device: torch.device) -> bool:
 
 
 def _scope() -> _Scope | None:
-    return torch._C._get_obj_in_tls(KEY) if torch._C._is_key_in_tls(KEY) else None
+    return torch._C._get_obj_in_tls(KEY)[0] if torch._C._is_key_in_tls(KEY) else None
+
+
+def _stash(scope: _Scope | None) -> None:
+    if scope is None and hasattr(torch._C, "_remove_obj_from_tls"):
+        return torch._C._remove_obj_from_tls(KEY)
+    # torch 2.11 takes no reference to what it stashes, and yet drops one later. Only this thread knows the box.
+    box = [scope]
+    references = sys.getrefcount(box)
+    torch._C._stash_obj_in_tls(KEY, box)
+    if sys.getrefcount(box) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 @contextlib.contextmanager
@@ -116,16 +128,13 @@ def reuse_weights() -> Iterator[None]:
         yield
         return
     scope = _Scope()
-    torch._C._stash_obj_in_tls(KEY, scope)
+    _stash(scope)
     try:
         with register_optimizer_step_post_hook(scope.after_step):
             yield
     finally:
         scope.storages.clear()
-        if hasattr(torch._C, "_remove_obj_from_tls"):
-            torch._C._remove_obj_from_tls(KEY)
-        else:  # torch 2.11
-            torch._C._stash_obj_in_tls(KEY, None)
+        _stash(None)
 
 
 def note(parameter: Tensor, values: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -178,3 +179,11 @@ def test_inductors_cuda_graphs_work_inside_the_scope():
             torch.compiler.cudagraph_mark_step_begin()
             assert_same(run_layer(compiled, *inputs), run_layer(layer, *inputs))
             fused_step(layer)
+
+
+def test_a_scope_gives_back_the_references_that_it_took_and_no_more():
+    with moe_mx.reuse_weights():
+        spare = [reuse._scope()] * 3
+    plain = [object()] * 3
+    counts = [sys.getrefcount(each[0]) for each in (spare, plain)]
+    assert counts[0] == counts[1]

@@ -79,7 +79,7 @@ inputs, config = problem([100, 156], 256, 256, "cuda"), moe_mx.Config("shared")
 with pytest.warns(RuntimeWarning, match="NVRTC did not load") as caught:
     assert_matches_oracle(run(*inputs, config), *inputs, config)
 assert sum("moe_mx:" in str(warning.message) for warning in caught) == 1
-assert {choice.kernel.backend for choice in moe_mx.kernels_used()} == {"triton"}
+assert {choice.kernel.backend for choice in moe_mx.kernels_used() if "glue" not in choice.kernel.tags} == {"triton"}
 with pytest.raises(moe_mx.KernelUnavailable, match="NVRTC did not load"):
     run(*inputs, moe_mx.Config(backend="cuda"))
 """

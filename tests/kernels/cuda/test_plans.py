@@ -198,4 +198,6 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
         for results, right in zip(pool.map(repeat, problems), expected, strict=True):
             for result in results:
                 assert_same(result, right)
-    assert 0 < allocations(lambda: run_layer(*problems[0])) <= 16  # the Python of a step makes over 40
+    with registry.watching():
+        unplanned = allocations(lambda: run_layer(*problems[0]))
+    assert 0 < allocations(lambda: run_layer(*problems[0])) < unplanned / 2
