@@ -92,7 +92,7 @@ def test_the_generic_route_compiles_for_any_number_of_tokens():
 
 @on_ranks
 def test_an_overflow_shows_as_nan_and_in_the_needed_capacity():
-    layer, x, _, weights, _ = layer_problem(60, 64, 32, 4, 2, "cpu")
+    layer, x, _, weights, dy = layer_problem(60, 64, 32, 4, 2, "cpu")
     exact, fixed = both(layer, world_mesh(), 1.0)
     balanced = torch.tensor(list(itertools.combinations(range(4), 2)) * 10)  # 50 copies and 60 slots for each rank
     routings = [
@@ -102,10 +102,10 @@ def test_an_overflow_shows_as_nan_and_in_the_needed_capacity():
     ]
     for lopsided, needed, lost in routings:
         index = lopsided if dist.get_rank() else balanced
-        y, expected = fixed(x, index, weights), exact(x, index, weights)
+        (y, dx, *_), expected = run_layer(fixed, x, index, weights, dy), exact(x, index, weights)
         broken = y.isnan().any(1)
         assert broken.nonzero().flatten().tolist() == (list(lost) if dist.get_rank() else [])
-        assert y[broken].isnan().all() and torch.equal(y[~broken], expected[~broken])
+        assert y[broken].isnan().all() and dx[broken].isnan().all() and torch.equal(y[~broken], expected[~broken])
         assert parallel.capacity_needed(fixed) == pytest.approx(needed) == parallel.capacity_needed(exact)
         _, roomy = both(layer, world_mesh(), needed)
         assert torch.equal(roomy(x, index, weights), expected)
