@@ -91,10 +91,8 @@ def _is_gathered(parameter: Tensor) -> bool:
     return False
 
 
-def _feeds_a_graph(device: torch.device) -> bool:
-    """A CUDA graph must hold its own quantization, and the pool in which Inductor warms one up may keep nothing."""
-    if torch.cuda.is_current_stream_capturing():
-        return True
+def _warms_up_a_graph(device: torch.device) -> bool:
+    """Inductor does that on a stream of its own, and in a pool of memory that may keep nothing."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or not torch._C._is_key_in_tls("tree_manager_containers"):
         return False
@@ -146,12 +144,17 @@ def note(parameter: Tensor, values: Tensor) -> None:
 def reused(w: Tensor, how: Hashable, quantize: Callable[[], Operand]) -> Operand | None:
     """What `quantize` returned since `w` last changed, or None if no scope keeps it."""
     scope = _scope()
-    if scope is None or (w.is_cuda and _feeds_a_graph(w.device)):
+    # A CUDA graph must hold its own quantization, or its replays would not follow the weights.
+    if scope is None or (w.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
     use = scope.use_of(w, (how, torch._C._cuda_getCurrentRawStream(w.get_device()) if w.is_cuda else None))
     if use is None:
         return None
     use.count += 1
-    if use.operand is None and (use.expected_again or use.count > 1):
+    if (
+        use.operand is None
+        and (use.expected_again or use.count > 1)
+        and not (w.is_cuda and _warms_up_a_graph(w.device))
+    ):
         use.operand = quantize()
     return use.operand
