@@ -4,8 +4,10 @@ Two equal snapshots compute the same thing, so whatever was learnt about one hol
 any device. Taking one is a few attribute reads, which `torch.compile` turns into guards.
 """
 
+import dis
 import functools
 from collections.abc import Iterator
+from itertools import pairwise
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -32,12 +34,18 @@ class Unknowable(Exception):
 
 @functools.cache
 def _own_names(function: FunctionType) -> tuple[str, ...]:
-    return tuple(name for name in function.__code__.co_names if not hasattr(nn.Module, name))
+    own, names = function.__code__.co_varnames[:1], []
+    for before, step in pairwise(dis.get_instructions(function)):
+        # From Python 3.13, one instruction may load two variables.
+        loaded = before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and loaded == own:
+            names.append(step.argval)
+    return tuple(dict.fromkeys(names))
 
 
 @torch.compiler.assume_constant_result
 def _names(function: FunctionType) -> tuple[str, ...]:
-    """The attributes that a method may read from its object."""
+    """The attributes that a method reads as `self.name`. A stand-in refuses any other."""
     return _own_names(function)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from moe_mx.config import DEFAULT, Config
-from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
 from moe_mx.integrations.adapter import Adapter, dtype_obstacle, is_transposed
 from moe_mx.integrations.conversion import runs_in_mxfp8
@@ -33,19 +32,12 @@ def _activation(module: Any) -> Callable[[Tensor], Tensor]:
     return own if isinstance(verdict, str) else verdict
 
 
-def _projection(module: Any, name: str) -> Weight:
-    # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
-    return weight_of(module, name, module.has_bias, is_transposed(module))
-
-
 def read_mlp(module: Any) -> MLP:
-    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    return MLP(
-        up,
-        _projection(module, "down_proj"),
-        _activation(module),
-        config_for(module, getattr(module, "moe_mx_config", DEFAULT)),
-    )
+    # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
+    has_bias, transposed = module.has_bias, is_transposed(module)
+    up = weight_of(module, "gate_up_proj" if module.has_gate else "up_proj", has_bias, transposed)
+    down = weight_of(module, "down_proj", has_bias, transposed)
+    return MLP(up, down, _activation(module), config_for(module, getattr(module, "moe_mx_config", DEFAULT)))
 
 
 def _read(module: nn.Module) -> MLP | None:
@@ -55,7 +47,7 @@ def _read(module: nn.Module) -> MLP | None:
 def _unknown_feature(module: nn.Module) -> str | None:
     """A later transformers may add a step to its experts. Leaving that out would give wrong results in silence."""
     for name, value in vars(module).items():
-        if name.startswith("has_") and value is True and name not in FEATURES:
+        if value is True and name.startswith("has_") and name not in FEATURES:
             return f"{type(module).__name__} sets {name}, which this release of moe_mx does not implement"
     return None
 
@@ -64,12 +56,14 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     """The function that transformers calls in place of an experts module's own forward."""
     if not torch.compiler.is_compiling() and (reason := _unknown_feature(self)):
         raise NotImplementedError(f"{reason}: choose another experts_implementation")
-    mlp = read_mlp(self)
+    mlp, hidden, dtype = read_mlp(self), hidden_states, hidden_states.dtype
+    master = mlp.up.master
     # Some families keep their residual stream in float32 beside bfloat16 weights.
-    as_given = mlp.up.master is None or torch.is_autocast_enabled(mlp.up.data.device.type)
-    hidden = hidden_states if as_given else hidden_states.to(mlp.up.data.dtype)
+    if master is not None and master.dtype != dtype and not torch.is_autocast_enabled(master.device.type):
+        hidden = hidden.to(master.dtype)
     if not getattr(self, "has_post_expert_norm", False):
-        return expert_mlp(hidden, top_k_index, top_k_weights, mlp).to(hidden_states.dtype)
+        y = expert_mlp(hidden, top_k_index, top_k_weights, mlp)
+        return y if y.dtype == dtype else y.to(dtype)
 
     # The norm comes between an expert and its routing weight, so each slot is a token of its own with weight 1.
     ids, experts = top_k_index.reshape(-1, 1), mlp.up.shape[0]
@@ -80,7 +74,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     else:  # transformers 5.24
         y = self.post_expert_norm(y)
     weights = top_k_weights.masked_fill(top_k_index == experts, 0)
-    return (y.unflatten(0, top_k_index.shape) * weights[..., None]).sum(1).to(hidden_states.dtype)
+    return (y.unflatten(0, top_k_index.shape) * weights[..., None]).sum(1).to(dtype)
 
 
 ExpertsInterface.register(NAME, experts_forward)

@@ -6,6 +6,7 @@ before. So a forward passes if ours can be reached from it.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 
@@ -53,8 +54,16 @@ def _reaches_ours(forward: object) -> bool:
     return False
 
 
+# Held weakly, as a forward may be a closure over its module.
+_passed: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+
+
 def _complaint(forward: object) -> str:
+    if isinstance(forward, FunctionType) and forward in _passed:
+        return ""
     if _reaches_ours(forward):
+        if isinstance(forward, FunctionType):
+            _passed.add(forward)
         return ""
     name = f"{getattr(forward, '__module__', None)}.{getattr(forward, '__qualname__', type(forward).__name__)}"
     return (
