@@ -1,13 +1,14 @@
 """What `MoE` chooses, its losses and its load, against transformers' routers and plain formulas."""
 
 import copy
+import functools
 import importlib
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moe_mx
 from tests.helpers import assert_close, assert_same, devices, moe_problem, run_moe
@@ -120,11 +121,16 @@ def compiled(function, backend="aot_eager"):
     return torch.compile(function, fullgraph=True, backend=backend)
 
 
+SELECTIVE = functools.partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default]
+)
 WAYS = {
     "eager": lambda layer: layer,
     "reentrant": lambda layer: lambda *inputs: checkpoint(layer, *inputs, use_reentrant=True),
     "non-reentrant": lambda layer: lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False),
+    "selective": lambda layer: lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False, context_fn=SELECTIVE),
     "compiled": compiled,
+    "compiled and selective": lambda layer: compiled(WAYS["selective"](layer)),
     "compiled and checkpointed": lambda layer: compiled(WAYS["non-reentrant"](layer)),
 }
 
@@ -262,7 +268,9 @@ kinds = pytest.mark.parametrize("kind", ["losses", "bias", "replay", "own router
 
 @devices
 @kinds
-@pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "compiled and checkpointed"])
+@pytest.mark.parametrize(
+    "way", ["reentrant", "non-reentrant", "selective", "compiled and checkpointed", "compiled and selective"]
+)
 def test_every_option_compiles_and_is_checkpointed(device, kind, way):
     layer, inputs = every_option(kind, device)
     twin = copy.deepcopy(layer)
