@@ -135,9 +135,12 @@ def to_rank(x: Operand | Tensor, factor: Tensor, groups: Groups, backend: str) -
     return dispatch(_request("to_rank", factor, backend), x, factor, groups)
 
 
-def from_rank(t: Tensor, factor: Tensor, groups: Groups, out: Tensor, backend: str) -> None:
-    """out[rows of e] += t[rows of e] @ factor[e], for a `t` from `to_rank`. out: [rows, width], contiguous."""
-    dispatch(_request("from_rank", out, backend), t, factor, groups, out)
+def from_rank(t: Tensor, factor: Tensor, groups: Groups, base: Tensor, out: Tensor, backend: str) -> None:
+    """out[rows of e] = base[rows of e] + t[rows of e] @ factor[e], for a `t` from `to_rank`. Other rows are left alone.
+
+    base, out: [rows, width], contiguous, of any float dtypes. They may be one tensor.
+    """
+    dispatch(_request("from_rank", out, backend), t, factor, groups, base, out)
 
 
 def rank_wgrad(t: Tensor, x: Operand | Tensor, width: int, groups: Groups, backend: str) -> Tensor:

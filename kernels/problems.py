@@ -176,8 +176,9 @@ def to_rank(
 def from_rank(**options: Any) -> Arguments:
     args = to_rank(**options)
     factor, groups = args["factor"], args["groups"]
-    out = random(groups.rows, factor.shape[2], dtype=factor.dtype)
-    return {"t": reference_low_rank.to_rank(**args), "factor": factor, "groups": groups, "out": out}
+    base = random(groups.rows, factor.shape[2], dtype=torch.float32)
+    out = _output(*base.shape, dtype=factor.dtype)
+    return {"t": reference_low_rank.to_rank(**args), "factor": factor, "groups": groups, "base": base, "out": out}
 
 
 def rank_wgrad(region: Region | None = Region.ROW, **options: Any) -> Arguments:

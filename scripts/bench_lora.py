@@ -145,7 +145,7 @@ def large(name: str, args: argparse.Namespace) -> None:
     model = with_lora(random_quantized(sizes, format, args.device), 8)
     model.gradient_checkpointing_enable()
     adapters = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(adapters, lr=1e-3, fused=True)
     tokens, losses = torch.randint(model.config.vocab_size, (1, length), device=args.device), []
 
     def step() -> None:

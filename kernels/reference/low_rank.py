@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels.operands import Groups, Operand
-from moe_mx.kernels.reference.groups import from_chunks, to_chunks
+from moe_mx.kernels.reference.groups import from_chunks, in_use, to_chunks
 from moe_mx.kernels.reference.layout import from_tiles
 from moe_mx.kernels.reference.quantize import dequantize
 from moe_mx.kernels.registry import register
@@ -34,8 +34,9 @@ def to_rank(x: Operand | Tensor, factor: Tensor, groups: Groups) -> Tensor:
 
 
 @register("from_rank", "torch", 0)
-def from_rank(t: Tensor, factor: Tensor, groups: Groups, out: Tensor) -> None:
-    out.copy_(out + from_chunks(_matmul(t, factor[groups.chunks[:, 0]]), groups))
+def from_rank(t: Tensor, factor: Tensor, groups: Groups, base: Tensor, out: Tensor) -> None:
+    total = base + from_chunks(_matmul(t, factor[groups.chunks[:, 0]]), groups)
+    out.copy_(torch.where(in_use(groups), total, out))
 
 
 @register("rank_wgrad", "torch", 0)

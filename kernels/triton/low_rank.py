@@ -26,9 +26,9 @@ def to_rank(x: Operand | Tensor, factor: Tensor, groups: Groups) -> Tensor:
 
 
 @register("from_rank")
-def from_rank(t: Tensor, factor: Tensor, groups: Groups, out: Tensor) -> None:
+def from_rank(t: Tensor, factor: Tensor, groups: Groups, base: Tensor, out: Tensor) -> None:
     _, rank, width = factor.shape
-    args = t, factor.contiguous(), groups.chunks, out, rank, width, _ranks(rank, t.dtype)
+    args = t, factor.contiguous(), groups.chunks, base, out, rank, width, _ranks(rank, t.dtype)
     launch("low_rank.from_rank", groups.num_chunks * 2 * ceil_div(width, TILE), t.device, *args, num_stages=1)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from moe_mx.kernels import ops
@@ -56,5 +55,5 @@ def weights_gemm_on_an_operand(
 @register("widen")
 def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights) -> None:
     assert out.scales is not None
-    args = codes, scales, groups.starts, out.values.view(torch.int16), out.scales, *codes.shape[1:]
+    args = codes, scales, groups.starts, out.values, out.scales, *codes.shape[1:]
     launch("published.widen", out.scales.numel(), codes.device, *args, num_warps=8)

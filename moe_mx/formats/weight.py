@@ -101,7 +101,8 @@ class Weight(NamedTuple):
 
     def _in_mxfp4(self, s: Settings) -> "Weight":
         def quantize() -> Operand:
-            return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, s.backend, "e2m1"), Region.BLOCK)
+            backend = "auto" if s.backend == "cuda" else s.backend  # CUDA has no quantizer for e2m1
+            return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1"), Region.BLOCK)
 
         codes, scales, _ = reused(self.data, ("e2m1", s.rounding, s.backend), quantize) or quantize()
         return self._replace(codes=codes, scales=scales, format="e2m1")

@@ -19,9 +19,15 @@ from moe_mx.library import define, some_of
 Wide = Operand | Tensor | None
 
 
-def forward(x: Wide, factors: LowRank, groups: Groups, y: Tensor, backend: str) -> None:
+def forward(x: Wide, factors: LowRank, groups: Groups, base: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """base + t b^T, in base's own memory if it has this dtype.
+
+    base is float32: rounded to a shorter float first, it would round a small update back to itself.
+    """
     assert x is not None
-    ops.from_rank(ops.to_rank(x, factors.a, groups, backend), factors.b.mT, groups, y, backend)
+    y = base if dtype == base.dtype else base.new_empty(base.shape, dtype=dtype)
+    ops.from_rank(ops.to_rank(x, factors.a, groups, backend), factors.b.mT, groups, base, y, backend)
+    return y
 
 
 def backward(
@@ -32,7 +38,7 @@ def backward(
     a, b = factors
     dt = ops.to_rank(dy, b.mT, groups, backend)
     if dx is not None:
-        ops.from_rank(dt, a, groups, dx, backend)
+        ops.from_rank(dt, a, groups, dx, dx, backend)
     if x is None:
         return None, None
     db = ops.rank_wgrad(ops.to_rank(x, a, groups, backend), dy, b.shape[1], groups, backend)
@@ -53,8 +59,7 @@ def flops_a_row(factors: LowRank | None) -> int:
 
 def _add(y: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, backend: str) -> Tensor:
     y = y.clone(memory_format=torch.contiguous_format)
-    forward(x, LowRank(a, b), ops.plan_groups(offs.contiguous(), len(x), backend), y, backend)
-    return y
+    return forward(x, LowRank(a, b), ops.plan_groups(offs.contiguous(), len(x), backend), y, y.dtype, backend)
 
 
 def _add_fake(y: Tensor, *_: Any) -> Tensor:

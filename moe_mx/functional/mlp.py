@@ -91,8 +91,10 @@ def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, dtype: to
 
 
 def _project(x: Tensor, w: Weight, offs: Tensor, dtype: torch.dtype, config: Config) -> Tensor:
-    y = project(Tokens(x), w, offs, dtype, config)
-    return AddLowRank.apply(y, x, *w.low_rank, offs, config.backend) if w.low_rank else y
+    if not w.low_rank:
+        return project(Tokens(x), w, offs, dtype, config)
+    base = project(Tokens(x), w, offs, torch.float32, config)
+    return AddLowRank.apply(base, x, *w.low_rank, offs, config.backend).to(dtype)
 
 
 def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype: torch.dtype) -> Tensor:

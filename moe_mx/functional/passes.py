@@ -78,13 +78,13 @@ def forward(
     """Returns y and h."""
     groups, x = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(x)
     operand, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
-    h = products.forward(operand, up, up.bias, groups, dtype, s)
+    h = products.forward(operand, up, up.bias, groups, torch.float32 if up.low_rank else dtype, s)
     if up.low_rank:
-        low_rank.forward(operand, up.low_rank, groups, h, s.backend)
+        h = low_rank.forward(operand, up.low_rank, groups, h, dtype, s.backend)
     operand = ops.activate(h, activation, rows.weights, groups, s.row, s.rounding, s.backend)
-    y = products.forward(operand, down, None, groups, dtype, s)
+    y = products.forward(operand, down, None, groups, torch.float32 if down.low_rank else dtype, s)
     if down.low_rank:
-        low_rank.forward(operand, down.low_rank, groups, y, s.backend)
+        y = low_rank.forward(operand, down.low_rank, groups, y, y.dtype, s.backend)
     del operand
     if down.bias is not None:
         ops.add_bias(y, down.bias, rows.weights, groups, s.backend)

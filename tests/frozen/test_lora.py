@@ -127,10 +127,13 @@ def test_published_experts_with_padding(tmp_path):
     assert_matches_oracle(randomized(model), [values[f"{EXPERTS[0]}.{name}"] for name in NAMES], "strict")
 
 
-@pytest.mark.parametrize("prepare", [None, "e4m3", "e2m1"])
-def test_all_of_a_small_update_survives_on_mxfp4_values(prepare):
-    """Base plus an update of 0.5% of it would round back to the base."""
-    layer, x, index, weights, _ = layer_problem(6000, 128, 128, 4, 2, "cpu", dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("prepare", "dtype", "size"),
+    [(None, torch.float32, 0.005), ("e4m3", torch.bfloat16, 0.005), ("e2m1", torch.bfloat16, 0.001)],
+)
+def test_all_of_a_small_update_survives_on_mxfp4_values(prepare, dtype, size):
+    """Base plus an update of 0.5% of it would round back to the base, and a product in bfloat16 would lose 0.1%."""
+    layer, x, index, weights, _ = layer_problem(6000, 128, 128, 4, 2, "cpu", dtype=dtype)
     layer.load_state_dict({name: oracle.in_mxfp4(w) for name, w in layer.state_dict().items()})
     values = [w.detach().double() for w in layer.parameters()]
     if prepare:
@@ -139,7 +142,7 @@ def test_all_of_a_small_update_survives_on_mxfp4_values(prepare):
     wrappers = {m.parameter_name: m for m in model.modules() if isinstance(m, ParamWrapper)}
     for name, w in zip(NAMES, values, strict=True):
         wrappers[name].scaling["default"] *= (
-            0.005 * w.norm() / wrappers[name].get_delta_weight("default").norm()
+            size * w.norm() / wrappers[name].get_delta_weight("default").norm()
         ).item()
 
     def exact(up, down):
@@ -148,7 +151,7 @@ def test_all_of_a_small_update_survives_on_mxfp4_values(prepare):
 
     with torch.no_grad():
         updated = [w + wrappers[name].get_delta_weight("default") for name, w in zip(NAMES, values, strict=True)]
-        wanted, effect = exact(*updated) - exact(*values), model(x, index, weights)
+        wanted, effect = exact(*updated) - exact(*values), model(x, index, weights).double()
         with model.disable_adapter():
             effect -= model(x, index, weights)
     assert (effect * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.03)

@@ -40,7 +40,9 @@ def quantized_layers(model):
     seen = []
 
     def record(*_):
-        seen.append(any(choice.request.op == "grouped_gemm" for choice in moe_mx.kernels_used(reset=True)))
+        seen.append(
+            any(choice.request.op in ("grouped_gemm", "weights_gemm") for choice in moe_mx.kernels_used(reset=True))
+        )
 
     hooks = [layer.register_forward_hook(record) for layer in model.model.layers]
     moe_mx.kernels_used(reset=True)

@@ -179,6 +179,7 @@ for problem in (p.to_rank, p.from_rank, p.rank_wgrad):
     case(problem, "odd floats", region=None, width=75, rank=3, dtype=F32)
     case(problem, "high rank", region=BLOCK, width=160, rank=72)
     case(problem, "bad offsets", sizes=BAD)
+case(p.from_rank, "short base", {"base": lambda base: base.bfloat16()})
 case(p.to_rank, "strided", {"x": transposed, "factor": transposed}, region=None)
 
 case(p.unquantized_wgrad, "odd", {"a": transposed, "b": scattered}, rows=75, cols=37, dtype=F32, accumulate=True)

@@ -53,6 +53,7 @@ def from_rank(
     t: tl.tensor,
     factor: tl.tensor,
     chunks: tl.tensor,
+    base: tl.tensor,
     out: tl.tensor,
     rank: tl.tensor,
     width: tl.tensor,
@@ -62,14 +63,14 @@ def from_rank(
     group, first, count = read_chunk(chunks, chunk, True)
     if half * 64 < count:
         row, col = half * 64 + tl.arange(0, 64), across * 128 + tl.arange(0, 128)
-        places = out + (first + row).to(tl.int64)[:, None] * width + col[None, :]
+        places = (first + row).to(tl.int64)[:, None] * width + col[None, :]
         valid = (row < count)[:, None] & (col < width)[None, :]
-        before, total = tl.load(places, valid, 0.0), tl.zeros((64, 128), tl.float32)
+        before, total = tl.load(base + places, valid, 0.0), tl.zeros((64, 128), tl.float32)
         for part in range(bound(tl.cdiv(rank, ranks))):
             index = part * ranks + tl.arange(0, ranks)
             thin = tl.load(_t_places(t, chunk, row, index, rank), (index < rank)[None, :], 0.0)
             total = dot(thin, _load_factor(factor, group, index, col, rank, width), total)
-        tl.store(places, narrow(widen(before) + total, out.dtype.element_ty), valid)
+        tl.store(out + places, narrow(widen(before) + total, out.dtype.element_ty), valid)
 
 
 @triton.jit

@@ -76,12 +76,12 @@ def widen(
     codes: tl.tensor,
     scales: tl.tensor,
     starts: tl.tensor,
-    pairs: tl.tensor,
+    out: tl.tensor,
     tile_scales: tl.tensor,
     rows: tl.tensor,
     size: tl.tensor,
 ) -> None:
-    """A program takes a tile. A row has `size` bytes of e2m1, each of which becomes an int16 of `pairs`."""
+    """A program takes a tile. A row has `size` bytes of e2m1."""
     expert, down, across = locate(tl.cdiv(rows, 128), tl.cdiv(size, 64))
     if tl.load(starts + expert) < tl.load(starts + expert + 1):
         row, block, byte = span(down, 128)[:, None], span(across, 4)[None, :], span(across, 64)[None, :]
@@ -90,12 +90,11 @@ def widen(
         largest = tl.max(own)
         shared = tl.where(largest == 255, 255, tl.maximum(largest - WIDENED_SHIFT, 0))
         factor = (tl.maximum(own - shared + 127, 1) << 23).to(tl.float32, bitcast=True)[:, :, None]
-        places, valid = line * size + byte, (row < rows) & (byte < size)
-        packed = tl.load(codes + places, valid, 0).reshape(128, 4, 16)
-        first = _encode(decode(packed & 15, "e2m1") * factor, "e4m3", "even").to(tl.int16)
-        second = _encode(decode(packed >> 4, "e2m1") * factor, "e4m3", "even").to(tl.int16)
-        pair = tl.where(largest == 255, 0x7F7F, first | second << 8).to(tl.int16)
-        tl.store(pairs + places, pair.reshape(128, 64), valid)
+        pairs = tl.load(codes + line * size + byte, (row < rows) & (byte < size), 0)
+        values = decode(tl.interleave(pairs & 15, pairs >> 4), "e2m1")
+        values = tl.where(largest == 255, float("nan"), (values.reshape(128, 4, 32) * factor).reshape(128, 128))
+        col = span(across, 128)[None, :]
+        tl.store(out + line * 2 * size + col, _encode(values, "e4m3", "even"), (row < rows) & (col < 2 * size))
         tl.store(tile_scales + tl.program_id(0), shared.to(tl.uint8))
 
 

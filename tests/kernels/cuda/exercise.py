@@ -4,9 +4,12 @@ import torch
 
 import moe_mx
 from moe_mx import Config
+from moe_mx.formats.weight import LowRank, Weight
+from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels import ops
 from moe_mx.kernels.cuda import converting
 from moe_mx.kernels.operands import Region, StoredWeights, Tokens
+from moe_mx.kernels.reference import quantize as reference
 from tests.helpers import layer_problem, problem, run, run_layer
 
 SIZES = [44, 0, 1, 300, 129, 0]
@@ -48,7 +51,20 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     ops.to_blocked(scales[None], "cuda")
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
-    return [*results, *stored_weights(device, spoil_offsets), bias.grad, main_grad]
+    return [*results, *adapted(device, spoil_ids), *stored_weights(device, spoil_offsets), bias.grad, main_grad]
+
+
+def adapted(device, spoil_ids):
+    """MXFP4 experts with a low-rank update."""
+    layer, x, index, weights, dy = layer_problem(201, 160, 96, 3, 2, device, Config("shared", backend="cuda"))
+    both, leaves = [], [x.requires_grad_()]
+    for w in (layer.gate_up_proj, layer.down_proj):
+        codes, scales = reference.quantize(w.detach(), Region.BLOCK, "rceil", "e2m1")
+        a, b = (w.new_ones(3, 24, size).requires_grad_() for size in (w.shape[2], w.shape[1]))
+        both.append(Weight(None, codes=codes, scales=scales, format="e2m1", low_rank=LowRank(a, b.mT)))
+        leaves += a, b
+    y = expert_mlp(x, spoil_ids(index), weights, MLP(*both, config=layer.config))
+    return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
 
 def stored_weights(device, spoil_offsets):
