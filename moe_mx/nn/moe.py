@@ -137,7 +137,9 @@ class MoE(nn.Module):
         # The count of the load rides on the router's gradient, unless it has none.
         if self.training and y.requires_grad and not weights.requires_grad:
             y = self._balancer().count_on_backward(y, index)
-        return (y + shared[0] if shared else y).view(hidden.shape)
+        y = y + shared[0] if shared else y
+        # No autograd view: an in-place change to one would drop the hook that FSDP2 puts on a module's result.
+        return y if hidden.ndim == 2 else torch.ops.aten._unsafe_view.default(y, hidden.shape)
 
     def _balancer(self) -> Balancer:
         """The router, inside whatever wraps it. PEFT puts a copy that it trains after the original."""

@@ -159,6 +159,7 @@ def test_other_ways_to_differentiate_raise():
 def test_results_may_be_changed_in_place(device):
     layer, x, dy = moe_problem(100, device, balance="loss")
     assert_same(run_moe(layer, x, dy, lambda x: layer(x).add_(x)), run_moe(layer, x, dy, lambda x: layer(x) + x))
+    assert layer(x)._base is layer(x.view(4, 25, 64))._base is None
 
 
 @gpu_backends
