@@ -49,6 +49,18 @@ def test_a_training_step_runs_on_triton_alone(device, backend, scales):
 
 
 @triton
+@pytest.mark.parametrize(("of_x", "of_w"), [(-60, -72), (-112, -20), (70, 66), (120, 16)])
+def test_shared_scales_are_exact_to_the_ends_of_the_stated_range(device, backend, of_x, of_w):
+    """The largest magnitudes multiply to just under 2e-39, or to 8e41. They never meet, so the result is finite."""
+    x, w = torch.zeros(16, 128, dtype=torch.float64), torch.zeros(1, 128, 32, dtype=torch.float64)
+    x[:, 0], w[0, 1], x[:, 2], w[0, 2, ::2] = 3, 3, *[1 if of_x < 0 else 2.0**-8] * 2
+    x, w, offs = x * 2.0**of_x, w * 2.0**of_w, torch.tensor([16], dtype=torch.int32, device=device)
+    config = moe_mx.Config("shared", backend=backend)
+    y = moe_mx.grouped_mm(x.float().to(device), w.float().to(device), offs=offs, config=config)
+    assert torch.equal(y.cpu().double(), x @ w[0]) and y.any()
+
+
+@triton
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1"])
 def test_the_epilogue_example_writes_the_bytes_of_quantize(device, backend, format):
     relu_squared = runpy.run_path(ROOT / "scripts" / "epilogue_example.py")["relu_squared"]
