@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import moe_mx
+from moe_mx.kernels import registry
 from tests.helpers import assert_close, assert_same, devices, layer_problem, moe_problem, run_layer, run_moe
 
 
@@ -95,7 +96,7 @@ def test_evaluation_counts_no_load():
 @devices
 def test_reuse_weights_quantizes_each_orientation_once(device, monkeypatch):
     layer, *inputs = layer_problem(100, 64, 32, 3, 2, device)
-    expected, calls, real = run_layer(layer, *inputs), [], moe_mx.kernels.ops.quantize_weights
+    expected, calls, outside, real = run_layer(layer, *inputs), [], [], moe_mx.kernels.ops.quantize_weights
     monkeypatch.setattr(moe_mx.kernels.ops, "quantize_weights", lambda *args: calls.append(1) or real(*args))
     with moe_mx.reuse_weights():
         for _ in range(3):
@@ -105,5 +106,6 @@ def test_reuse_weights_quantizes_each_orientation_once(device, monkeypatch):
             layer.down_proj.mul_(2)
         assert_same(run_layer(layer, *inputs)[:1], [2 * expected[0]])
         assert len(calls) == 6
-    run_layer(layer, *inputs)
-    assert len(calls) == 10
+    with registry.watching(lambda request, args, result: outside.append(request.op)):
+        run_layer(layer, *inputs)
+    assert outside.count("weights_gemm") == 4  # each reads the master weights
