@@ -1,4 +1,4 @@
-"""The paired comparison of docs/training.md: `moe-mx fidelity` on the Python source of torch and transformers.
+"""The paired comparison of docs/loss.md: `moe-mx fidelity` on the Python source of torch and transformers.
 
     python scripts/compare_precisions.py --out runs/fidelity
 

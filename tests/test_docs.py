@@ -1,4 +1,4 @@
-"""Runs the Python samples of the README and the docs, so that none goes stale."""
+"""Runs the Python samples of the README and the docs, so that none goes stale, and follows their links."""
 
 import importlib.util
 import os
@@ -56,3 +56,20 @@ def test_a_broken_sample_fails_at_its_line(tmp_path):
     result = run_page(page, tmp_path)
     assert result.returncode == 1
     assert "line 9" in result.stderr and "AssertionError" in result.stderr
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
