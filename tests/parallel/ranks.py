@@ -24,7 +24,7 @@ from moe_mx.kernels import ops
 from moe_mx.parallel.checkpoint.pieces import held
 from tests.helpers import assert_close
 
-TIMEOUT = 120
+TIMEOUT = 600  # seconds until ranks count as hung; torchtitan's trainer takes over 120 on two busy cores
 
 # Forking from a process that has done the imports starts a rank in milliseconds.
 context = multiprocessing.get_context("forkserver")
