@@ -10,9 +10,10 @@ from tests.helpers import layer_problem
 from tests.parallel.ranks import Collectives, bytes_sent, on_ranks, world_mesh
 
 
-def test_the_page_shows_what_the_script_computes():
-    page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text(encoding="utf-8")
-    assert all(table in page for table in scaling.tables(scaling.Links()))
+def test_the_pages_show_what_the_script_computes():
+    pages = "performance.md", "scaling.md", "scaling.md"
+    for table, page in zip(scaling.tables(scaling.Links()), pages, strict=True):
+        assert table in (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("ep", [1, 8, 64])
