@@ -39,12 +39,11 @@ def _forward(x: Tokens, rows: Sequence[Tensor], up: Weight, down: Weight, how: H
 
 def _backward(
     dy: Tokens, x: Tokens | None, h: Sequence[Tensor], rows: Sequence[Tensor], up: Weight, down: Weight, *rest: Any
-) -> list[Tensor]:
+) -> Sequence[Tensor | None]:
     wanted, how = rest
     s, activation = resolve(how.config, dy.values.device), activations.decode(how.activation)
     h_values = passes.unpack(h, how.dtype, s)
-    gradients = passes.backward(dy, x, h_values, _rows(rows), up, down, activation, wanted, how.dtype, s)
-    return [gradient for gradient in gradients if gradient is not None]
+    return passes.backward(dy, x, h_values, _rows(rows), up, down, activation, wanted, how.dtype, s)
 
 
 _planned_forward, _planned_backward = planned(_forward), planned(_backward)
@@ -74,8 +73,7 @@ def backward(
         return Gradients(*[t if made else None for t, made in zip(results, _returned(wanted, up, down), strict=True)])
     # A saved-tensor hook may hand a tensor back in another layout.
     x, rows = Tokens(x.values, None if x.scales is None else x.scales.contiguous()), [t.contiguous() for t in rows]
-    results = (_planned_backward if how.repeats else _backward)(dy, x, h, rows, up, down, wanted, how)
-    return Gradients(*_in_place(results, wanted, up, down))
+    return Gradients(*(_planned_backward if how.repeats else _backward)(dy, x, h, rows, up, down, wanted, how))
 
 
 def _returned(wanted: Wanted, up: Weight, down: Weight) -> list[bool]:
@@ -83,10 +81,6 @@ def _returned(wanted: Wanted, up: Weight, down: Weight) -> list[bool]:
     of_up, of_down = wanted.up and up.main_grad is None, wanted.down and down.main_grad is None
     factors = [wanted.up_factors] * 2 + [wanted.down_factors] * 2
     return [wanted.x, wanted.weights, of_up, wanted.up_bias, of_down, wanted.down_bias, *factors]
-
-
-def _in_place(results: list[Tensor], wanted: Wanted, up: Weight, down: Weight) -> list[Tensor | None]:
-    return [results.pop(0) if made else None for made in _returned(wanted, up, down)]
 
 
 def _forward_operator(
@@ -139,8 +133,7 @@ def _backward_operator(
     first, second = Weight.of(up, up_format, up_main_grad), Weight.of(down, down_format, down_main_grad)
     first, second = first.oriented(True, s) if want.x else first, second.oriented(True, s)
     x = None if values is None else Tokens(values, scales)
-    results = _planned_backward(Tokens(dy_values, dy_scales), x, h, rows, first, second, want, how)
-    return some_of(_in_place(results, want, first, second))
+    return some_of(_planned_backward(Tokens(dy_values, dy_scales), x, h, rows, first, second, want, how))
 
 
 def _backward_fake(dy: Tensor, *rest: Any) -> tuple[Tensor, ...]:
