@@ -14,9 +14,8 @@ from moe_mx.config import Settings, encode, resolve
 from moe_mx.formats.gathered import GatheredCodes
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
+from moe_mx.nn.frozen import PROJECTIONS
 from moe_mx.parallel.finding import described_mlp, routed_experts
-
-MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def keeps_tiles_whole(shape: torch.Size, dim: int, ranks: int) -> bool:
@@ -40,9 +39,9 @@ def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
     for prefix, owner in experts.items():
         for name, parameter in owner.named_parameters(prefix):
             # Frozen experts hold codes already.
-            if name.rpartition(".")[2] in MATRICES and parameter.is_floating_point():
+            if name.rpartition(".")[2] in PROJECTIONS and parameter.is_floating_point():
                 shard: Any = shards.get(id(parameter))
-                if obstacle := _shard_obstacle(shard) or _settings_obstacle(owner, shard.device):
+                if obstacle := _shard_obstacle(shard) or _settings_obstacle(owner, _settings(owner, shard.device)):
                     raise ValueError(f"cannot gather {name} in MXFP8: {obstacle}")
                 chosen.append((shard, owner))
     for shard, owner in chosen:
@@ -83,8 +82,7 @@ def _settings(experts: nn.Module, device: torch.device) -> Settings | None:
     return None if mlp is None else resolve(encode(mlp.config), device)
 
 
-def _settings_obstacle(experts: nn.Module, device: torch.device) -> str | None:
-    s = _settings(experts, device)
+def _settings_obstacle(experts: nn.Module, s: Settings | None) -> str | None:
     if s is None:
         return f"{type(experts).__name__} has a forward of its own, which needs floats: call convert first"
     if s.weights != "e4m3":
@@ -118,10 +116,9 @@ class _Extension:
 
         Those travel on their own, since FSDP2 can join only tensors of the shard's shape along a later dimension.
         """
-        device = self.shard.device
-        if obstacle := _settings_obstacle(self.experts, device):
+        s, local = _settings(self.experts, self.shard.device), self.shard.sharded_param._local_tensor.detach()
+        if obstacle := _settings_obstacle(self.experts, s):
             raise ValueError(f"cannot gather {type(self.experts).__name__} in MXFP8 any longer: {obstacle}")
-        s, local = _settings(self.experts, device), self.shard.sharded_param._local_tensor.detach()
         assert s is not None
         # Rounded as gathered floats would be, so that the codes are the same.
         w = local.to(policy.param_dtype or local.dtype)
