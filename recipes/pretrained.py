@@ -16,6 +16,7 @@ from moe_mx.config import Config
 from moe_mx.errors import UsageError
 from moe_mx.integrations.conversion import unconvert
 from moe_mx.integrations.published.api import load_pretrained
+from moe_mx.parallel.checkpoint.index import file_checksum
 
 TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -106,12 +107,8 @@ class Pretrained:
 
 
 def fingerprint(files: Sequence[Path]) -> str:
-    def digest(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
     with ThreadPoolExecutor(8) as pool:
-        return hashlib.sha256(b"".join(pool.map(digest, files))).hexdigest()[:16]
+        return hashlib.sha256(bytes.fromhex("".join(pool.map(file_checksum, files)))).hexdigest()[:16]
 
 
 def few(names: Collection[str], most: int = 5) -> str:
