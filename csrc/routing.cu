@@ -9,6 +9,16 @@
 constexpr int UNUSED_SLOT = -1, BAD_SLOT = -2;
 constexpr int THREADS = 256;
 
+template <class In, class Out>
+__global__ __launch_bounds__(THREADS)
+void cast(const In* x, i64 row_stride, i64 column_stride, Out* out, i64 count, int width) {
+  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (index >= count) return;
+  const In value = x[index / width * row_stride + index % width * column_stride];
+  if constexpr (same<In, Out>) out[index] = value;
+  else out[index] = from_float<Out>(to_float(value));
+}
+
 DEVICE int own_segment() { return blockIdx.x * (THREADS / 32) + threadIdx.x / 32; }
 
 // Calls visit(slot, id, its bucket, its entry in the table, the lanes that share it), for 32 slots at a time.

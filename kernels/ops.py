@@ -178,6 +178,14 @@ def scaled_mm(
     return dispatch(request, a, b, alpha, bias, dtype)
 
 
+def cast(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """`x.to(dtype).contiguous()`, for one or two dimensions, in a form that a launch plan can replay.
+
+    It converts only between floats. A kernel is called only if there is something to do.
+    """
+    return x if x.dtype == dtype and x.is_contiguous() else dispatch(_request("cast", x, backend), x, dtype)
+
+
 def route(expert_ids: Tensor, num_experts: int, backend: str) -> Routing:
     """expert_ids: int32 or int64 [tokens, k], contiguous."""
     return dispatch(_request("route", expert_ids, backend), expert_ids, num_experts)

@@ -2,24 +2,24 @@
 
 A pass is recorded the second time that its shapes appear, so shapes that never return cost nothing. It gets a plan only
 if it did nothing but allocate, take views and launch kernels that can be replayed. A replay allocates its results and
-one scratch buffer, fills in the addresses, and launches the same kernels with the same arguments.
+one scratch buffer, and has its back end launch the same kernels with the same arguments, but for the addresses.
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_mx.kernels import registry
-from moe_mx.kernels.operands import Region, round_up
+from moe_mx.kernels.operands import Operand, Region, round_up
 
 Results = Sequence[Tensor | None]
 Pass = TypeVar("Pass", bound=Callable[..., Results])
@@ -31,6 +31,15 @@ ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 _LEAVES, _SEQUENCES = frozenset((bool, str, torch.dtype, Region)), (tuple, list)  # spared the slow test for a tensor
 
 _recording = threading.Lock()  # torch keeps some state of its dispatch modes for the whole process
+
+
+def _keys(*names: str) -> int:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets).raw_repr()
+
+
+# The dispatch keys of a tensor that is not plain memory, such as a meta, fake, batched or distributed one.
+UNUSUAL = ~_keys("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
 
 
 @dataclass(eq=False)
@@ -100,25 +109,19 @@ def _pack(buffers: Sequence[_Buffer]) -> dict[_Buffer, int]:
 
 
 class _Plan(NamedTuple):
-    choices: list[registry.Choice]
-    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype] | None]
-    scratch: int
-    bases: np.ndarray  # of each address, an index into: the inputs, the results, the scratch buffer, and null
-    offsets: np.ndarray
-    launch: Callable[[np.ndarray], None]
+    choices: dict[registry.Request, registry.Choice]
+    device: torch.device
+    forms: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None]  # of the results, and the scratch buffer
+    launch: Callable[[tuple[int, ...]], None]  # takes the addresses of the inputs, and then of those
 
-    def __call__(self, addresses: list[int], device: torch.device) -> Results:
-        results = [
-            form and torch.empty_strided(form[0], form[1], dtype=form[2], device=device) for form in self.results
-        ]
-        scratch = torch.empty(self.scratch, dtype=torch.uint8, device=device)
-        addresses += [x.data_ptr() for x in results if x is not None]
-        starts = np.array([*addresses, scratch.data_ptr(), 0], np.uint64)
-        self.launch(starts[self.bases] + self.offsets)
-        return results
+    def __call__(self, addresses: list[int]) -> Results:
+        _, device, forms, launch = self
+        made = [form and torch.empty_strided(form[0], form[1], dtype=form[2], device=device) for form in forms]
+        launch((*addresses, *[x.data_ptr() for x in made if x is not None]))
+        return made[:-1]
 
 
-def _plan_of(recorder: _Recorder, results: Results) -> _Plan | None:
+def _plan_of(recorder: _Recorder, results: Results, device: torch.device) -> _Plan | None:
     kernels, links = [choice.kernel for choice in recorder.trace.choices], {each.link for each in recorder.launches}
     if not recorder.sound or len(links) != 1 or not all(kernel.replayable for kernel in kernels):
         return None
@@ -137,13 +140,11 @@ def _plan_of(recorder: _Recorder, results: Results) -> _Plan | None:
     if scratch > MOST_SCRATCH:
         return None
     own = [*recorder.inputs, *kept]
-    where: dict[_Buffer | None, tuple[int, int]] = {each: (index, 0) for index, each in enumerate(own)}
-    where |= {each: (len(own), offset) for each, offset in packed.items()}
-    where[None] = len(own) + 1, 0
-    bases = np.array([where[each][0] for each, _ in recorder.places], np.intp)
-    offsets = np.array([where[each][1] + offset for each, offset in recorder.places], np.uint64)
-    forms = [None if x is None else (x.shape, x.stride(), x.dtype) for x in results]
-    return _Plan(recorder.trace.choices, forms, scratch, bases, offsets, links.pop()(recorder.launches))
+    where = {each: (index, 0) for index, each in enumerate(own)} | {each: (len(own), at) for each, at in packed.items()}
+    places = [(where[each][0], where[each][1] + offset) if each else None for each, offset in recorder.places]
+    forms = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
+    choices = {choice.request: choice for choice in recorder.trace.choices}
+    return _Plan(choices, device, [*forms, ((scratch,), (1,), torch.uint8)], links.pop()(recorder.launches, places))
 
 
 @dataclass
@@ -152,29 +153,88 @@ class _Entry:
     plan: _Plan | None = None
 
 
+class Signature(NamedTuple):
+    """A call's tensors, and what has been learnt in calls with tensors of the same forms."""
+
+    known: dict[Hashable, Any]
+    tensors: Sequence[Tensor | None]
+    addresses: list[int]  # of those that are not None
+
+
 @functools.lru_cache(maxsize=MOST_PLANS)
-def _entry(key: Hashable) -> _Entry:
-    return _Entry()
+def _known(forms: Hashable) -> dict[Hashable, Any]:
+    return {}
 
 
-def _describe(values: Sequence[Any], key: list[Hashable], tensors: list[Tensor], addresses: list[int]) -> None:
-    """Adds to the key all that a kernel's wrapper may look at."""
+def _can_replay(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def signature_of(tensors: Sequence[Any]) -> Signature | None:
+    """None unless each is a plain tensor or None, and nothing is watching.
+
+    The forms are all that a check or a kernel's wrapper may look at.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or registry.is_watched():
+        return None
+    if torch._C._are_functorch_transforms_active():
+        return None
+    forms: list[Hashable] = [torch._C._get_sm_carveout_experimental()]
+    addresses = []
+    for x in tensors:
+        if x is None:
+            forms.append(None)
+        elif isinstance(x, Tensor) and not torch._C._dispatch_keys(x).raw_repr() & UNUSUAL:
+            addresses.append(address := x.data_ptr())
+            forms += x.shape, x.stride(), x.dtype, x.get_device(), address % 16
+        else:
+            return None
+    return Signature(_known(tuple(forms)), tensors, addresses)
+
+
+def replay(signature: Signature | None, operands: Sequence[Operand | None], key: tuple[Any, ...], *args: Any) -> Any:
+    """`key[0](*args)`, by its plan if it has one. The rest of the key is what the arguments hold beside tensors.
+
+    operands: further inputs, whose forms follow from the signature and the key.
+    """
+    run = key[0]
+    if signature is None:
+        return run(*args)
+    known, tensors, addresses = signature
+    if any(operands):
+        parts = [part for operand in operands if operand for part in operand[:2]]
+        key += tuple([operand is None for operand in operands])
+        tensors, addresses = (*tensors, *parts), addresses + [part.data_ptr() for part in parts]
+    entry = known.get(key) or known.setdefault(key, _Entry())
+    if plan := entry.plan:
+        if registry.confirm(plan.choices):
+            return plan(addresses)
+        entry.calls, entry.plan = 0, None
+    inputs = [x for x in tensors if x is not None]
+    if entry.calls != 1 or not _can_replay(inputs[0]) or not _recording.acquire(blocking=False):
+        entry.calls = entry.calls or 1
+        return run(*args)
+    try:
+        with _Recorder(inputs) as recorder, registry.tracing(recorder.trace):
+            results = run(*args)
+        entry.calls, entry.plan = 2, _plan_of(recorder, results, inputs[0].device)
+    finally:
+        _recording.release()
+    return results
+
+
+def _flatten(values: Sequence[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
     for value in values:
         if value is None or type(value) in _LEAVES:
             key.append(value)
         elif isinstance(value, _SEQUENCES):
             key.append(len(value))
-            _describe(value, key, tensors, addresses)
+            _flatten(value, key, tensors)
         elif isinstance(value, Tensor):
+            key.append(Tensor)
             tensors.append(value)
-            addresses.append(address := value.data_ptr())
-            key += value.shape, value.stride(), value.dtype, address % 16
         else:
             key.append(value)
-
-
-def _can_replay(x: Tensor) -> bool:
-    return x.is_cuda
 
 
 def planned(run: Pass) -> Pass:
@@ -184,25 +244,7 @@ def planned(run: Pass) -> Pass:
     def call(*args: Any) -> Results:
         key: list[Hashable] = [run]
         tensors: list[Tensor] = []
-        addresses: list[int] = []
-        _describe(args, key, tensors, addresses)
-        if not _can_replay(tensors[0]) or registry.is_watched():
-            return run(*args)
-        device = tensors[0].device
-        entry = _entry((*key, device, torch._C._get_sm_carveout_experimental()))
-        if plan := entry.plan:
-            if registry.confirm(plan.choices):
-                return plan(addresses, device)
-            entry.calls, entry.plan = 0, None
-        if entry.calls != 1 or not _recording.acquire(blocking=False):
-            entry.calls = entry.calls or 1
-            return run(*args)
-        try:
-            with _Recorder(tensors) as recorder, registry.tracing(recorder.trace):
-                results = run(*args)
-            entry.calls, entry.plan = 2, _plan_of(recorder, results)
-        finally:
-            _recording.release()
-        return results
+        _flatten(args, key, tensors)
+        return replay(signature_of(tensors), (), tuple(key), *args)
 
     return cast(Pass, call)

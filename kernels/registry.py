@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
+Places = Sequence[tuple[int, int] | None]  # for each address of some launches: a buffer's index and an offset, or null
 
 # Importing one of these registers its kernels. None of them needs a GPU or a compiler to be imported.
 BACKEND_MODULES = tuple(f"moe_mx.kernels.{name}" for name in ("reference", "triton", "aten", "dense_mx", "cuda"))
@@ -100,7 +101,7 @@ class Launch(NamedTuple):
 
     call: Any
     addresses: Sequence[int]
-    link: Callable[[Sequence["Launch"]], Callable[[Any], None]]  # joins launches into a function of all their addresses
+    link: Callable[[Sequence["Launch"], Places], Callable[[tuple[int, ...]], None]]  # into a function of the buffers
 
 
 class Trace(NamedTuple):
@@ -289,11 +290,12 @@ def current_trace() -> Trace | None:
     return _thread.trace
 
 
-def confirm(choices: Sequence[Choice]) -> bool:
+def confirm(choices: dict[Request, Choice]) -> bool:
     """Whether these would still be chosen. If so, they count as used."""
-    if not all(_choices.get(choice.request) is choice for choice in choices):
+    first = next(iter(choices.values()))  # choices are only ever dropped all at once
+    if _choices.get(first.request) is not first:
         return False
-    _used.update({choice.request: choice for choice in choices})
+    _used.update(choices)
     return True
 
 

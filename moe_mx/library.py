@@ -1,7 +1,5 @@
 """Defines `torch.ops.moe_mx`. To `torch.compile` an operator is opaque, so kernels are chosen at run time."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from moe_mx.kernels.plans import UNUSUAL
+
 # `torch.library.custom_op` would be shorter, but costs about six times as much a call.
 _library = torch.library.Library("moe_mx", "FRAGMENT")
-
-
-def _keys(*names: str) -> int:
-    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
-    return functools.reduce(operator.or_, sets).raw_repr()
-
-
-_UNUSUAL = ~_keys("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
 
 
 def some_of(results: Sequence[Tensor | None]) -> Any:
@@ -63,7 +55,7 @@ def _are_ordinary(values: Sequence[Any]) -> bool:
         if type(value) is list:
             if not _are_ordinary(value):
                 return False
-        elif torch._C._dispatch_keys(value).raw_repr() & _UNUSUAL:
+        elif torch._C._dispatch_keys(value).raw_repr() & UNUSUAL:
             return False
     return True
 

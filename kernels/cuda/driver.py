@@ -145,10 +145,10 @@ class Call(NamedTuple):
     arguments: Sequence[TensorMap | float]
 
 
-def _link(launches: Sequence[registry.Launch]) -> Callable[[Any], None]:
+def _link(launches: Sequence[registry.Launch], places: registry.Places) -> Callable[[tuple[int, ...]], None]:
     from moe_mx.kernels.cuda.replay import Program  # which imports this module
 
-    return Program(launches)
+    return Program(launches, places)
 
 
 def _launch(entry: Entry, template: tuple[object, ...], index: int, grid: tuple[int, int], arguments: Any) -> None:

@@ -7,11 +7,19 @@ from moe_mx.kernels.cuda.common import cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.driver import Entry, launch
 from moe_mx.kernels.operands import Groups, Routing, RowWeights, ceil_div, round_up
 
+CAST = Entry("routing.cu", "cast", 256)
 COUNT_SLOTS = Entry("routing.cu", "count_slots", 256)
 SUM_ROWS = Entry("routing.cu", "sum_rows", 256)
 PLACE_SLOTS = Entry("routing.cu", "place_slots", 256)
 COMBINE = Entry("routing.cu", "combine", 256)
 SUM_BY_SLOT = Entry("routing.cu", "sum_by_slot", 256)
+
+
+@cuda_kernel("cast")
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    out, count, strides = x.new_empty(x.shape, dtype=dtype), x.numel(), (0, *x.stride())[-2:]
+    launch(CAST, (x.dtype, dtype), x, ceil_div(count, CAST.threads), x, *strides, out, count, x.shape[-1])
+    return out
 
 
 @cuda_kernel("route")

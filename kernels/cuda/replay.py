@@ -1,4 +1,4 @@
-"""Replays recorded launches from parameter blocks that are packed once."""
+"""Replays recorded launches from parameter blocks that are packed once, or as a graph if their addresses repeat."""
 
 import ctypes
 import threading
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from moe_mx.kernels.cuda import driver
-from moe_mx.kernels.registry import Launch
+from moe_mx.kernels.cuda import driver, graphs
+from moe_mx.kernels.registry import Launch, Places
 
 WORD, MAP_WORDS = 8, 16  # a scalar has a word to itself; a tensor map takes 16, and must be aligned to 8
 
 
 class Program:
-    """Call it with a new value for each of the launches' addresses."""
+    """Call it with the addresses of the buffers that `places` name."""
 
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], places: Places) -> None:
         calls: list[driver.Call] = [launch.call for launch in launches]
         arguments = [each for call in calls for each in call.arguments]
         maps = sum(isinstance(each, driver.TensorMap) for each in arguments)
@@ -25,8 +25,11 @@ class Program:
         self.words = room[-room.ctypes.data // WORD % MAP_WORDS :]
         self.pointers = np.zeros(len(arguments), np.uint64)  # what the driver takes: the address of each argument
         self.maps: list[tuple[int, Any]] = []  # each with the word that holds its address
-        self.calls: list[tuple[Any, ...]] = []
+        self.calls: list[graphs.Kernel] = []
         self.index, self.lock = calls[0].device, threading.Lock()
+        self.selected = driver.Selected(self.index)
+        self.bases = np.array([place[0] if place else -1 for place in places], np.intp)
+        self.offsets = np.array([place[1] if place else 0 for place in places], np.uint64)
 
         base, position, next_map, addressed = self.words.ctypes.data, 0, 0, []
         for call in calls:
@@ -50,13 +53,21 @@ class Program:
         self.addressed = np.array(addressed, np.intp)
         self.map_words = np.array([word for word, _ in self.maps], np.intp)
 
-    def __call__(self, addresses: np.ndarray) -> None:
-        cuda, stream = driver.api(), torch._C._cuda_getCurrentRawStream(self.index)
-        with self.lock, driver.Selected(self.index):
-            self.words[self.addressed] = addresses
-            for (_, tensor_map), address in zip(self.maps, self.words[self.map_words].tolist(), strict=True):
-                if (result := cuda.cuTensorMapReplaceAddress(tensor_map, address))[0]:
-                    driver.checked(result, "point a tensor map at its tensor")
-            for function, shape, pointers in self.calls:
-                if (result := cuda.cuLaunchKernel(function, *shape, stream, pointers, 0))[0]:
-                    driver.checked(result, "launch a planned kernel")
+    def _point_at(self, buffers: tuple[int, ...]) -> None:
+        self.words[self.addressed] = np.array((*buffers, 0), np.uint64)[self.bases] + self.offsets
+        for (_, tensor_map), address in zip(self.maps, self.words[self.map_words].tolist(), strict=True):
+            if (result := driver.api().cuTensorMapReplaceAddress(tensor_map, address))[0]:
+                driver.checked(result, "point a tensor map at its tensor")
+
+    def __call__(self, buffers: tuple[int, ...]) -> None:
+        stream, graph = torch._C._cuda_getCurrentRawStream(self.index), graphs.graph_of(self, buffers)
+        with self.selected:
+            if graph.launch(stream):
+                return
+            with self.lock:
+                self._point_at(buffers)
+                launch = driver.api().cuLaunchKernel
+                for function, shape, pointers in self.calls:
+                    if (result := launch(function, *shape, stream, pointers, 0))[0]:
+                        driver.checked(result, "launch a planned kernel")
+                graph.note(self.calls, stream)

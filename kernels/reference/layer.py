@@ -12,6 +12,11 @@ from moe_mx.kernels.registry import GLUE, register
 TAGS = ("deterministic", GLUE)
 
 
+@register("cast", "torch", 0, tags=TAGS)
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).contiguous()
+
+
 @register("route", "torch", 0, tags=TAGS)
 def route(expert_ids: Tensor, num_experts: int) -> Routing:
     ids = expert_ids.flatten().long()

@@ -33,6 +33,9 @@ class _Kept:
     version: int = -1
     uses: dict[Hashable, _Use] = field(default_factory=dict)
 
+    def is_orphaned(self) -> bool:
+        return self.owner is not None and self.owner() is None
+
     def drop(self) -> None:
         """A weight that was used once is cheaper to convert inside its GEMM, until it is used twice again."""
         self.uses = {key: _Use(None, 0, use.count != 1) for key, use in list(self.uses.items())}
@@ -44,27 +47,28 @@ class _Scope:
     def __init__(self) -> None:
         self.storages: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, _Kept]] = weakref.WeakKeyDictionary()
 
-    def note(self, owner: Tensor, values: Tensor) -> None:
+    def note(self, owner: Tensor, values: Tensor) -> _Kept:
         views = self.storages.setdefault(values.untyped_storage(), {})
         kept = views.get(values.data_ptr())
-        if kept is None or (kept.owner is not None and kept.owner() is None):
-            # Neither has a version that follows its values.
-            views[values.data_ptr()] = _Kept(
-                None if owner.is_inference() or _is_gathered(owner) else weakref.ref(owner)
-            )
+        if kept is None or kept.is_orphaned():
+            unversioned = owner.is_inference() or _is_gathered(owner)  # neither has a version that follows its values
+            kept = views[values.data_ptr()] = _Kept(None if unversioned else weakref.ref(owner))
+        return kept
 
     def use_of(self, w: Tensor, how: Hashable) -> _Use | None:
-        base = w if w._base is None else w._base
-        if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
-            self.note(base, w)
         kept = self.storages.get(w.untyped_storage(), {}).get(w.data_ptr())
+        if kept is None or kept.is_orphaned():
+            base = w if w._base is None else w._base
+            if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
+                kept = self.note(base, w)
         owner = kept.owner() if kept and kept.owner else None
         if kept is None or owner is None:
             return None
         if kept.version != owner._version:
             kept.drop()
             kept.version = owner._version
-        return kept.uses.setdefault((w.shape, w.stride(), w.dtype, how), _Use())
+        key = w.shape, w.stride(), w.dtype, how
+        return kept.uses.get(key) or kept.uses.setdefault(key, _Use())
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Drops every weight, since optimizers may step a copy, and callbacks write through `.data` after a step."""
@@ -102,6 +106,10 @@ def _warms_up_a_graph(device: torch.device) -> bool:
 
 def _scope() -> _Scope | None:
     return torch._C._get_obj_in_tls(KEY)[0] if torch._C._is_key_in_tls(KEY) else None
+
+
+def is_open() -> bool:
+    return _scope() is not None
 
 
 def _stash(scope: _Scope | None) -> None:

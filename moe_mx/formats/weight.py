@@ -30,7 +30,7 @@ class Weight(NamedTuple):
     codes: Tensor | None = None  # uint8; e2m1 packs two a byte along `in`
     scales: Tensor | None = None  # one for each tile, e8m0 or float32, or e8m0 for each block of 32 along `in`
     format: str = "e4m3"  # of the codes; with a scale for each tile, always e4m3
-    operand: Operand | None = None  # set by `oriented`
+    operand: Operand | None = None  # set by `ready`
     low_rank: LowRank | None = None
 
     @classmethod
@@ -47,12 +47,9 @@ class Weight(NamedTuple):
         """All but what gets a gradient, which an autograd Function must take as arguments of its own."""
         return Weight(None, None, self.main_grad, self.codes, self.scales, self.format)
 
-    def having(
-        self, master: Tensor | None, bias: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
-    ) -> "Weight":
+    def having(self, master: Tensor | None, bias: Tensor | None) -> "Weight":
         """The inverse of `rest`."""
-        low_rank = None if a is None or b is None else LowRank(a, b)
-        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format, None, low_rank)
+        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format)
 
     @property
     def data(self) -> Tensor:
@@ -99,34 +96,41 @@ class Weight(NamedTuple):
     def needs_widening(self, s: Settings) -> bool:
         return self.format == "e2m1" and s.tile is Region.TILE
 
-    def _in_mxfp4(self, s: Settings) -> "Weight":
-        def quantize() -> Operand:
-            backend = "auto" if s.backend == "cuda" else s.backend  # CUDA has no quantizer for e2m1
-            return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1"), Region.BLOCK)
+    def _quantized(self, transposed: bool, s: Settings, rounding: str) -> Operand:
+        return ops.quantize_weights(self.stored(transposed).values, s.tile, rounding, s.backend)
 
-        codes, scales, _ = reused(self.data, ("e2m1", s.rounding, s.backend), quantize) or quantize()
-        return self._replace(codes=codes, scales=scales, format="e2m1")
+    def _in_mxfp4(self, s: Settings) -> Operand:
+        backend = "auto" if s.backend == "cuda" else s.backend  # CUDA has no quantizer for e2m1
+        return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1"), Region.BLOCK)
 
-    def oriented(self, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
-        """Ready for one pass: with a float32 bias, and with its operand if that exists before the GEMM runs.
+    def kept(self, transposed: bool, s: Settings) -> Operand | None:
+        """The master's codes, if they exist before the pass: those that `reuse_weights` keeps, or all in MXFP4."""
+        if self.codes is not None:
+            return None
+        if s.weights == "e2m1":
+            return reused(self.data, ("e2m1", s.rounding, s.backend), lambda: self._in_mxfp4(s)) or self._in_mxfp4(s)
+        how = transposed, s.tile, s.rounding, s.backend
+        return reused(self.data, how, lambda: self._quantized(transposed, s, s.rounding))
+
+    def ready(self, kept: Operand | None, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
+        """For one pass: with a float32 bias, and with its operand if that exists before the GEMM runs.
 
         for_several: the pass multiplies it more than once, so that quantizing it first pays.
         """
-
-        def quantize(rounding: str = s.rounding) -> Operand:
-            return ops.quantize_weights(self.stored(transposed).values, s.tile, rounding, s.backend)
-
-        operand = None
+        operand = kept
+        if kept and s.weights == "e2m1":
+            return self._replace(codes=kept.codes, scales=kept.scales, format="e2m1").ready(None, transposed, s)
         if self.codes is None:
-            if s.weights == "e2m1":
-                return self._in_mxfp4(s).oriented(transposed, s, for_several)
-            operand = reused(self.data, (transposed, s.tile, s.rounding, s.backend), quantize)
-            operand = quantize() if operand is None and for_several else operand
+            operand = self._quantized(transposed, s, s.rounding) if for_several and not kept else kept
         elif not (self.by_tile or transposed or self.needs_widening(s)):
+            strict = self.format == "e4m3" and s.tile is Region.BLOCK
             # Under rceil, quantizing values that are MX already changes none but by sharing their scales.
-            operand = self._blocks(s) if self.format == "e4m3" and s.tile is Region.BLOCK else quantize("rceil")
-        bias = None if self.bias is None else self.bias.float().contiguous()
+            operand = self._blocks(s) if strict else self._quantized(False, s, "rceil")
+        bias = None if self.bias is None else ops.cast(self.bias, torch.float32, s.backend)
         return Weight(self.master, bias, self.main_grad, self.codes, self.scales, self.format, operand, self.low_rank)
+
+    def oriented(self, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
+        return self.ready(self.kept(transposed, s), transposed, s, for_several)
 
     def _blocks(self, s: Settings) -> Operand:
         assert self.scales is not None

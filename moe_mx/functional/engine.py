@@ -1,5 +1,6 @@
 """What the autograd Functions share in dealing with the engine and the compiler that run their backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,26 @@ from torch import Tensor, nn
 from moe_mx.formats.weight import Weight
 from moe_mx.library import define
 
+# The engine raises when it is asked about a leaf of `autograd.grad`, and that takes longer than a launch plan. So after
+# such a pass, and until a plain `backward`, leaves enter the next calls as views.
+_met_returned_leaf = False
+
 
 def _fate(node: Any) -> str:
     """What the running pass does with a node: "runs", "skips", or for a leaf of `autograd.grad`, "returns"."""
+    global _met_returned_leaf
     try:
         return "runs" if torch._C._will_engine_execute_node(node) else "skips"
     except RuntimeError:
+        _met_returned_leaf = True
         return "returns"
+
+
+def as_inputs(tensors: Sequence[Any]) -> Sequence[Any]:
+    """The tensors, or views of them, as a Function should take them in eager mode."""
+    if not _met_returned_leaf:
+        return tensors
+    return [x[...] if x is not None and x.requires_grad and x.is_leaf else x for x in tensors]
 
 
 def _edge(ctx: Any, position: int) -> Any:
@@ -24,7 +38,11 @@ def _edge(ctx: Any, position: int) -> Any:
 
 def wanted(ctx: Any) -> list[bool]:
     """`needs_input_grad`, less what this pass leaves out, as `autograd.grad(loss, x)` does the weights."""
+    global _met_returned_leaf
     if torch.compiler.is_compiling():
+        return list(ctx.needs_input_grad)
+    if torch.autograd._is_checkpoint_valid():  # only if the pass runs every node
+        _met_returned_leaf = False
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     return [needed and _fate(next(nodes)) != "skips" for needed in ctx.needs_input_grad]

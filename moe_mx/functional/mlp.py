@@ -8,12 +8,15 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode
-from moe_mx.formats.gathered import with_codes
+from moe_mx.formats.gathered import GatheredCodes, with_codes
 from moe_mx.formats.weight import Weight
-from moe_mx.functional.fused import Call, FusedMLP
+from moe_mx.functional import engine
+from moe_mx.functional.fused import Call, FusedMLP, apply_to_plain
+from moe_mx.functional.fused_passes import How
 from moe_mx.functional.low_rank import AddLowRank
 from moe_mx.functional.projection import project
 from moe_mx.functional.routing import Combine, Gather, route
+from moe_mx.kernels import plans
 from moe_mx.kernels.activations import SWIGLU, Activation
 from moe_mx.kernels.operands import Tokens
 
@@ -82,12 +85,40 @@ def _gathered(mlp: MLP) -> MLP:
     return MLP(with_codes(mlp.up), with_codes(mlp.down), mlp.activation, mlp.config)
 
 
-def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, dtype: torch.dtype) -> Tensor:
+def _check_routed(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: MLP) -> torch.dtype:
+    dtype = check_mlp(hidden, mlp)
+    check_routing(hidden, top_k_index, top_k_weights)
+    return dtype
+
+
+def _check_sorted(rows: Tensor, offs: Tensor, row_weights: Tensor | None, mlp: MLP) -> torch.dtype:
+    dtype = check_mlp(rows, mlp)
+    checks.check_size("the number of rows", rows.shape[0], 0, checks.MAX_ROWS)
+    checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)
+    if row_weights is not None:
+        checks.check_tensor("row_weights", row_weights, {"rows": rows.shape[0]}, device=rows.device)
+    return dtype
+
+
+def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, check: Callable[..., torch.dtype]) -> Tensor:
+    """Arguments of a signature that has passed `check` are not checked again."""
     up, down, activation, config = mlp
     assert isinstance(activation, Activation)
-    call = Call(index, up.rest(), down.rest(), activation.encode(), dtype, encode(config), torch.is_grad_enabled())
-    factors = *(up.low_rank or (None, None)), *(down.low_rank or (None, None))
-    return FusedMLP.apply(x, weights, up.master, up.bias, down.master, down.bias, call, *factors)
+    first = x, weights, *up.tensors()
+    given, main_grads = (*first, *down.tensors(), index), (up.main_grad, down.main_grad)
+    signature = plans.signature_of((*given, *main_grads))
+    if signature is None and (isinstance(up.master, GatheredCodes) or isinstance(down.master, GatheredCodes)):
+        return _fused(x, index, weights, _gathered(mlp), check)
+    settings = len(first), len(given) - 1, up.format, down.format, activation.encode()
+    if signature is None:
+        how = How(*settings, check(x, index, weights, mlp), encode(config))
+        return FusedMLP.apply(Call(how, main_grads, torch.is_grad_enabled(), None), *given)
+    device = "cuda" if x is not None and x.is_cuda else "cpu"
+    key = check, settings, encode(config), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    how = signature.known.get(key) or signature.known.setdefault(
+        key, How(*settings, check(x, index, weights, mlp), encode(config))
+    )
+    return apply_to_plain(Call(how, main_grads, torch.is_grad_enabled(), signature), *engine.as_inputs(given))
 
 
 def _project(x: Tensor, w: Weight, offs: Tensor, dtype: torch.dtype, config: Config) -> Tensor:
@@ -107,12 +138,10 @@ def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype
 
 def expert_mlp(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: MLP) -> Tensor:
     """`Experts.forward` on any weights."""
-    mlp = _gathered(mlp)
-    dtype = check_mlp(hidden, mlp)
-    check_routing(hidden, top_k_index, top_k_weights)
     if why_unfused(mlp) is None:
-        return _fused(hidden, top_k_index, top_k_weights, mlp, dtype)
-    backend = mlp.config.backend
+        return _fused(hidden, top_k_index, top_k_weights, mlp, _check_routed)
+    mlp = _gathered(mlp)
+    dtype, backend = _check_routed(hidden, top_k_index, top_k_weights, mlp), mlp.config.backend
     routing = route(top_k_index, mlp.up.shape[0], backend)
     # The mask gives an unused slot's weight a zero gradient, whatever its token's gradient holds.
     weights = top_k_weights.float().masked_fill(routing.rows < 0, 0).flatten().index_select(0, routing.slots)
@@ -125,14 +154,10 @@ def sorted_expert_mlp(rows: Tensor, offs: Tensor, row_weights: Tensor | None, ml
 
     row_weights: [M], which multiply the results.
     """
-    mlp = _gathered(mlp)
-    dtype = check_mlp(rows, mlp)
-    checks.check_size("the number of rows", rows.shape[0], 0, checks.MAX_ROWS)
-    checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)
-    if row_weights is not None:
-        checks.check_tensor("row_weights", row_weights, {"rows": rows.shape[0]}, device=rows.device)
     if why_unfused(mlp) is None:
-        return _fused(rows, offs, row_weights, mlp, dtype)
+        return _fused(rows, offs, row_weights, mlp, _check_sorted)
+    mlp = _gathered(mlp)
+    dtype = _check_sorted(rows, offs, row_weights, mlp)
     if row_weights is not None:
         row_weights = row_weights.float().masked_fill(torch.arange(rows.shape[0], device=rows.device) >= offs[-1], 0)
     return _generic(rows, offs, row_weights, mlp, dtype)

@@ -1,4 +1,4 @@
-"""The three products of one projection, for each expert e. `w` has been `oriented` for its pass."""
+"""The three products of one projection, for each expert e. `w` is `ready` for its pass."""
 
 import torch
 from torch import Tensor

@@ -45,7 +45,7 @@ class Adapter(ABC):
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether an experts module stores its weights as [E, in, out]."""
-    return getattr(module, "moe_mx_transposed", False) or getattr(module, "is_transposed", False)
+    return getattr(type(module), "moe_mx_transposed", False) or getattr(module, "is_transposed", False)
 
 
 def runs_in_mxfp8(module: nn.Module) -> bool:

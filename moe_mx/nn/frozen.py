@@ -62,8 +62,13 @@ class Frozen:
         return w.unflatten(1, (2, -1))[:, :, : self.intermediate].flatten(1, 2)
 
 
+def plain_attribute(module: nn.Module, name: str) -> Any:
+    """Or None. A module's own lookup is slow to fail, and this runs several times in every call of a layer."""
+    return getattr(module, name, None) if torch.compiler.is_compiling() else module.__dict__.get(name)
+
+
 def frozen_of(module: nn.Module) -> Frozen | None:
-    return getattr(module, "moe_mx_frozen", None)
+    return plain_attribute(module, "moe_mx_frozen")
 
 
 def is_frozen(module: nn.Module) -> bool:

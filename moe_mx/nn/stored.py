@@ -8,7 +8,7 @@ import torch
 from moe_mx.config import Config
 from moe_mx.formats.weight import Weight
 from moe_mx.kernels.registry import warn_once
-from moe_mx.nn.frozen import codes_of, frozen_of
+from moe_mx.nn.frozen import codes_of, frozen_of, plain_attribute
 
 # While an adapter's wrapper calls a module, the module has a `LowRank` under this prefix and the projection's name.
 LOW_RANK = "moe_mx_low_rank_"
@@ -26,7 +26,7 @@ def _warn_of_a_summed_adapter(module: Any, name: str) -> None:
 
 def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weight:
     """transposed: the module keeps floats as [E, in, out]."""
-    bias, low_rank = getattr(module, f"{name}_bias") if has_bias else None, getattr(module, LOW_RANK + name, None)
+    bias, low_rank = getattr(module, f"{name}_bias") if has_bias else None, plain_attribute(module, LOW_RANK + name)
     frozen = frozen_of(module)
     if frozen is None:
         master = getattr(module, name)

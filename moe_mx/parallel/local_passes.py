@@ -8,10 +8,11 @@ from torch import Tensor
 
 from moe_mx.config import resolve
 from moe_mx.formats.weight import Weight
-from moe_mx.functional import engine, low_rank, passes
+from moe_mx.functional import passes
+from moe_mx.functional.fused_passes import empty_gradients, empty_h
 from moe_mx.functional.passes import Gradients, Rows, Wanted
 from moe_mx.kernels import activations
-from moe_mx.kernels.operands import BLOCK, RowWeights, Tokens, ceil_div
+from moe_mx.kernels.operands import RowWeights, Tokens
 from moe_mx.kernels.plans import planned
 from moe_mx.library import define, some_of
 
@@ -104,10 +105,7 @@ def _forward_operator(
 def _forward_fake(values: Tensor, _: Any, rows: Sequence[Tensor], up: Any, __: Any, *rest: Any) -> list[Tensor]:
     up_format, _, _, dtype, config, _ = rest
     count, width = rows[2].shape[0], Weight.of(up, up_format).shape[1]
-    forms = [(width, dtype)]
-    if resolve(config, torch.device("cpu")).saves_codes:
-        forms = [(width, torch.uint8), (ceil_div(width, BLOCK), torch.uint8)]
-    return [values.new_empty(values.shape, dtype=dtype), *(values.new_empty((count, n), dtype=t) for n, t in forms)]
+    return [values.new_empty(values.shape, dtype=dtype), *empty_h(values, count, width, dtype, config)]
 
 
 def _backward_operator(
@@ -140,15 +138,8 @@ def _backward_fake(dy: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, rows, up, down, up_main_grad, down_main_grad, up_format, down_format, wanted, _, dtype, _, _ = rest
     want = Wanted(*wanted)
     first, second = Weight.of(up, up_format, up_main_grad), Weight.of(down, down_format, down_main_grad)
-    results = [
-        dy.new_empty(dy.shape, dtype=dtype) if want.x else None,
-        torch.empty_like(rows[1]) if want.weights else None,
-        *engine.empty_gradients(first, want.up, want.up_bias),
-        *engine.empty_gradients(second, want.down, want.down_bias),
-        *low_rank.empty_gradients(first.low_rank if want.up_factors else None),
-        *low_rank.empty_gradients(second.low_rank if want.down_factors else None),
-    ]
-    return some_of(results)
+    dx = dy.new_empty(dy.shape, dtype=dtype) if want.x else None
+    return some_of([dx, torch.empty_like(rows[1]) if want.weights else None, *empty_gradients(first, second, want)])
 
 
 forward_op = define("_sharded_mlp", _forward_operator, _forward_fake)

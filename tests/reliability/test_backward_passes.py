@@ -46,6 +46,20 @@ def test_a_pass_for_dx_leaves_the_weights_alone(device, how):
 
 
 @devices
+def test_passes_for_some_leaves_stay_right_when_they_follow_each_other(device):
+    layer, x, index, weights, dy = layer_problem(100, 64, 32, 4, 2, device)
+    _, *expected = run_layer(layer, x, index, weights, dy)
+    leaves = x.requires_grad_(), weights.requires_grad_(), *layer.parameters()
+    for _ in range(4):
+        for leaf, right, counts in zip(leaves, expected, [(2, 0), (1, 0), (1, 1), (1, 1)], strict=True):
+            assert_same(torch.autograd.grad(layer(x, index, weights), leaf, dy), [right])
+            y = layer(x, index, weights)
+            assert gemms(lambda y=y, leaf=leaf: torch.autograd.grad(y, leaf, dy))[1] == counts
+    layer(x, index, weights).backward(dy)
+    assert_same([leaf.grad for leaf in leaves], expected)
+
+
+@devices
 def test_grouped_mm_computes_only_the_gradient_that_is_asked_for(device):
     x, w, dy, offs = problem([30, 50], 64, 32, device)
     _, *expected = run(x, w, dy, offs)

@@ -1,7 +1,10 @@
 """Launch plans. Without a GPU, a stand-in for the driver reads each launch's arguments as the driver would."""
 
+import contextlib
 import ctypes
+import functools
 import itertools
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,8 +12,9 @@ import torch
 
 import moe_mx
 from moe_mx import Config
+from moe_mx.cli.bench.timing import captured
 from moe_mx.kernels import ops, plans, registry
-from moe_mx.kernels.cuda import driver
+from moe_mx.kernels.cuda import driver, graphs
 from tests.helpers import assert_same, dirty, layer_problem, problem, run, run_layer
 
 SHARED = Config("shared")
@@ -26,11 +30,28 @@ class Map:
         return ctypes.addressof(self.words)
 
 
+def read_launch(function, shape, arguments):
+    """Its constants and its addresses."""
+    name, kinds = function
+    if isinstance(arguments, int):
+        places = zip((ctypes.c_uint64 * len(kinds)).from_address(arguments), kinds, strict=True)
+        values = [kind.from_address(place).value or 0 if kind else Map(place) for place, kind in places]
+    else:
+        values = [kind(value).value or 0 if kind else value for value, kind in zip(*arguments, strict=True)]
+    constants, addresses = [name, *shape], []
+    for value, kind in zip(values, kinds, strict=True):
+        (addresses if kind in (None, ctypes.c_void_p) else constants).append(value if kind else value.words[0])
+        constants += [] if kind else [value.words[1]]
+    return constants, addresses
+
+
 class Driver:
-    CUtensorMap = Map
+    CUtensorMap, CUDA_KERNEL_NODE_PARAMS = Map, types.SimpleNamespace
+    CUresult = types.SimpleNamespace(CUDA_ERROR_OUT_OF_MEMORY=2)
+    CUstreamCaptureMode = types.SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2)
 
     def __init__(self):
-        self.launches = []
+        self.launches, self.graphs, self.capturing = [], [], False
 
     def encode(self, tensor):
         self.latest = Map()
@@ -44,21 +65,37 @@ class Driver:
 
     def cuLaunchKernel(self, function, *rest):
         *shape, _, arguments, _ = rest
-        name, types = function
-        if isinstance(arguments, int):
-            places = zip((ctypes.c_uint64 * len(types)).from_address(arguments), types, strict=True)
-            values = [kind.from_address(place).value or 0 if kind else Map(place) for place, kind in places]
-        else:
-            values = [kind(value).value or 0 if kind else value for value, kind in zip(*arguments, strict=True)]
-        constants, addresses = [name, *shape], []
-        for value, kind in zip(values, types, strict=True):
-            (addresses if kind in (None, ctypes.c_void_p) else constants).append(value if kind else value.words[0])
-            constants += [] if kind else [value.words[1]]
-        self.launches.append((constants, addresses))
+        self.launches.append(read_launch(function, shape, arguments))
         return (0,)
 
+    def cuStreamIsCapturing(self, stream):
+        return 0, self.capturing
+
+    def cuGraphCreate(self, flags):
+        return 0, []
+
+    def cuGraphAddKernelNode(self, graph, before, count, node):
+        assert before == graph[-1:] and count == len(before)
+        grid, block = (node.gridDimX, node.gridDimY, node.gridDimZ), (node.blockDimX, node.blockDimY, node.blockDimZ)
+        graph.append(read_launch(node.func, (*grid, *block, node.sharedMemBytes), node.kernelParams))
+        return 0, graph[-1]
+
+    def cuGraphInstantiate(self, graph, flags):
+        self.graphs.append(built := types.SimpleNamespace(launches=graph, launched=0, destroyed=False))
+        return 0, built
+
+    def cuGraphLaunch(self, built, stream):
+        assert not built.destroyed and not self.capturing
+        built.launched += 1
+        self.launches += built.launches
+        return (0,)
+
+    def cuGraphExecDestroy(self, built):
+        assert not self.capturing
+        built.destroyed = True
+
     def __getattr__(self, name):
-        return lambda *args: (0,)
+        return lambda *args: (0, None)
 
 
 @pytest.fixture
@@ -66,8 +103,8 @@ def fake(monkeypatch):
     stand_in = Driver()
 
     def load(entry, template, index):
-        types = driver.parameter_types(entry)
-        return (driver.instance_name(entry, template), types), types
+        kinds = driver.parameter_types(entry)
+        return (driver.instance_name(entry, template), kinds), kinds
 
     for name, value in {"api": lambda: stand_in, "encode": stand_in.encode, "load": load, "_context": int}.items():
         monkeypatch.setattr(driver, name, value)
@@ -75,9 +112,11 @@ def fake(monkeypatch):
     monkeypatch.setattr(ops, "arch_of", lambda device: "sm_90")
     monkeypatch.setattr(plans, "_can_replay", lambda x: True)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    plans._entry.cache_clear()
+    monkeypatch.setattr(graphs, "_dropped", [])
+    monkeypatch.setattr(graphs, "graph_of", functools.lru_cache(4)(graphs.graph_of.__wrapped__))
+    plans._known.cache_clear()
     yield stand_in
-    plans._entry.cache_clear()
+    plans._known.cache_clear()
 
 
 def allocations(step):
@@ -119,12 +158,85 @@ def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
     inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
     operands = problem([100, 60], 128, 128, "cpu")
     for step, most_launches, most_allocations in [
-        (lambda: run_layer(*inputs), 20, 12),
+        (lambda: run_layer(*inputs), 22, 13),
         (lambda: run(*operands, SHARED), 7, 7),
     ]:
         step(), step()
         fake.launches.clear()
         assert 0 < allocations(step) <= most_allocations and 0 < len(fake.launches) <= most_launches
+
+
+def program_of_one_pass(fake, monkeypatch):
+    programs, link = [], driver._link
+    monkeypatch.setattr(driver, "_link", lambda *args: programs.append(link(*args)) or programs[-1])
+    x, w, _, offs = problem([5, 7], 16, 16, "cpu")
+    for _ in range(2):
+        moe_mx.grouped_mm(x, w, offs=offs, config=SHARED)
+
+    def launches(base):
+        fake.launches.clear()
+        programs[0](tuple(range(base << 30, (base << 30) + (5 << 20), 1 << 20)))
+        return list(fake.launches)
+
+    return launches
+
+
+def test_addresses_that_repeat_get_a_graph_of_the_same_launches(fake, monkeypatch):
+    launches = program_of_one_pass(fake, monkeypatch)
+    first, second = launches(1), launches(2)
+    assert first != second and len(first) == 3
+    for _ in range(graphs.SIGHTINGS + 1):
+        assert (launches(1), launches(2)) == (first, second)
+    assert [graph.launched for graph in fake.graphs] == [2, 2]
+    fake.capturing = True
+    assert launches(1) == first and [launches(3) for _ in range(5)] and len(fake.graphs) == 2
+
+
+def test_graphs_do_not_pile_up_with_addresses(fake, monkeypatch):
+    launches = program_of_one_pass(fake, monkeypatch)
+    for base in range(1, 21):
+        for _ in range(graphs.SIGHTINGS):
+            launches(base)
+    assert [graph.destroyed for graph in fake.graphs] == [True] * 16 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda x, index, weights: (x.half(), index, weights), TypeError, "but hidden has torch.float16"),
+        (lambda x, index, weights: (x, index.float(), weights), TypeError, "top_k_index has dtype"),
+        (lambda x, index, weights: (x, index, weights[:-1]), ValueError, "top_k_weights has shape"),
+        (lambda x, index, weights: (x, index, None), TypeError, "top_k_weights is a NoneType"),
+        (lambda x, index, weights: (None, index, weights), TypeError, "hidden is a NoneType"),
+        (lambda x, index, weights: (x, index.tolist(), weights), TypeError, "top_k_index is a list"),
+        (lambda x, index, weights: (x.to("meta"), index, weights), ValueError, "hidden is on meta"),
+    ],
+)
+def test_a_layer_that_replays_still_refuses_bad_input(fake, spoil, error, message):
+    layer, *inputs, _ = layer_problem(30, 64, 32, 4, 2, "cpu", SHARED)
+    for _ in range(3):
+        layer(*inputs)
+    for _ in range(3):
+        with pytest.raises(error, match=message):
+            layer(*spoil(*inputs))
+
+
+def test_a_replay_reads_the_weights_that_are_kept_now(fake):
+    layer, *inputs = layer_problem(30, 64, 32, 4, 2, "cpu", SHARED)
+
+    def launched():
+        fake.launches.clear()
+        run_layer(layer, *inputs)
+        return [constants[0].partition("<")[0] for constants, _ in fake.launches]
+
+    outside = [launched() for _ in range(3)]
+    with moe_mx.reuse_weights():
+        first, *inside = (launched() for _ in range(4))
+        with torch.no_grad():
+            layer.down_proj.add_(1)
+        changed = launched()
+    assert [names.count("quantize_matrices") for names in (first, inside[-1], changed)] == [4, 0, 2]
+    assert "converting_gemm" not in inside[-1] and launched() == outside[0] == outside[2]
 
 
 def test_buffers_share_scratch_only_while_their_lives_do_not_meet():
@@ -156,7 +268,7 @@ def test_plans_do_not_pile_up_with_token_counts(fake):
     x, w, _, offs = problem([1], 16, 16, "cpu")
     for rows in range(1, plans.MOST_PLANS + 20):
         moe_mx.grouped_mm(x.expand(rows, -1), w, offs=offs, config=SHARED)
-    assert plans._entry.cache_info().currsize == plans.MOST_PLANS
+    assert plans._known.cache_info().currsize == plans.MOST_PLANS
 
 
 def test_a_replay_reports_its_kernels_and_yields_to_a_new_one(fake, monkeypatch):
@@ -201,3 +313,24 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
     with registry.watching():
         unplanned = allocations(lambda: run_layer(*problems[0]))
     assert 0 < allocations(lambda: run_layer(*problems[0])) < unplanned / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, moe_mx.reuse_weights])
+@pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
+def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options, monkeypatch):
+    launched, launch = [], graphs.Graph.launch
+    monkeypatch.setattr(graphs.Graph, "launch", lambda *args: launched.append(launch(*args)) or launched[-1])
+    layer, *inputs = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
+    with scope():
+        for _ in range(3):
+            other, *values = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
+            with registry.watching():
+                expected = run_layer(other, *values)
+            layer.load_state_dict(other.state_dict())
+            for target, value in zip(inputs, values, strict=True):
+                target.detach().copy_(value)
+            for _ in range(12):
+                assert_same(run_layer(layer, *inputs), expected)
+            assert launched[-2:] == [True, True]
+        assert_same(captured(lambda: run_layer(layer, *inputs))(), expected)
