@@ -19,7 +19,7 @@ void cast(const In* x, i64 row_stride, i64 column_stride, Out* out, i64 count, i
   else out[index] = from_float<Out>(to_float(value));
 }
 
-DEVICE int own_segment() { return blockIdx.x * (THREADS / 32) + threadIdx.x / 32; }
+DEVICE int own_segment() { return blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32; }
 
 // Calls visit(slot, id, its bucket, its entry in the table, the lanes that share it), for 32 slots at a time.
 template <class Id, class Visit>
@@ -39,8 +39,7 @@ DEVICE void for_own_slots(const Id* ids, int* table, int slots, int experts, int
 DEVICE int rank_among(u32 lanes) { return __popc(lanes & ((1u << threadIdx.x % 32) - 1)); }
 
 template <class Id>
-__global__ __launch_bounds__(THREADS)
-void count_slots(const Id* ids, int* table, int slots, int experts, int segment_size) {
+DEVICE void count_own_slots(const Id* ids, int* table, int slots, int experts, int segment_size) {
   const int segments = ceil_div(slots, segment_size), segment = own_segment();
   for (int bucket = threadIdx.x % 32; bucket <= experts && segment < segments; bucket += 32)
     table[i64(bucket) * segments + segment] = 0;
@@ -48,6 +47,12 @@ void count_slots(const Id* ids, int* table, int slots, int experts, int segment_
   for_own_slots(ids, table, slots, experts, segment_size, [](int, Id, int, int* count, u32 peers) {
     if (rank_among(peers) == 0) atomicAdd(count, __popc(peers));
   });
+}
+
+template <class Id>
+__global__ __launch_bounds__(THREADS)
+void count_slots(const Id* ids, int* table, int slots, int experts, int segment_size) {
+  count_own_slots(ids, table, slots, experts, segment_size);
 }
 
 // A block replaces each count of its row by the sum of those before it. `totals` may be null.
@@ -62,11 +67,10 @@ void sum_rows(int* table, int* totals, int length) {
 }
 
 template <class Id>
-__global__ __launch_bounds__(THREADS)
-void place_slots(const Id* ids, int* table, const int* first_rows, int slots, int experts, int segment_size, int top_k,
-                 int* offs, int* row_slots, int* row_tokens, int* slot_rows) {
+DEVICE void place_own_slots(const Id* ids, int* table, const int* first_rows, int slots, int experts, int segment_size,
+                            int top_k, int* offs, int* row_slots, int* row_tokens, int* slot_rows) {
   if (blockIdx.x == 0)
-    for (int expert = threadIdx.x; expert < experts; expert += THREADS) offs[expert] = first_rows[expert + 1];
+    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) offs[expert] = first_rows[expert + 1];
   for_own_slots(ids, table, slots, experts, segment_size, [&](int slot, Id id, int bucket, int* next, u32 peers) {
     const int rank = rank_among(peers), taken = rank == 0 ? atomicAdd(next, __popc(peers)) : 0;
     const int row = first_rows[bucket] + __shfl_sync(peers, taken, __ffs(peers) - 1) + rank;
@@ -74,6 +78,30 @@ void place_slots(const Id* ids, int* table, const int* first_rows, int slots, in
     row_tokens[row] = slot / top_k;
     slot_rows[slot] = id == experts ? UNUSED_SLOT : id < 0 || id > experts ? BAD_SLOT : row;
   });
+}
+
+template <class Id>
+__global__ __launch_bounds__(THREADS)
+void place_slots(const Id* ids, int* table, const int* first_rows, int slots, int experts, int segment_size, int top_k,
+                 int* offs, int* row_slots, int* row_tokens, int* slot_rows) {
+  place_own_slots(ids, table, first_rows, slots, experts, segment_size, top_k, offs, row_slots, row_tokens, slot_rows);
+}
+
+// All of the above in one block, for up to 32 segments and fewer experts than threads.
+template <class Id>
+__global__ __launch_bounds__(1024)
+void sort_few_slots(const Id* ids, int* table, int* first_rows, int slots, int experts, int segment_size, int top_k,
+                    int* offs, int* row_slots, int* row_tokens, int* slot_rows) {
+  count_own_slots(ids, table, slots, experts, segment_size);
+  __syncthreads();
+  const int segments = threadIdx.x <= experts ? ceil_div(slots, segment_size) : 0;
+  int *own = table + threadIdx.x * segments, counts[32], total = 0, all = 0;
+  UNROLL for (int i = 0; i < 32; ++i) counts[i] = i < segments ? own[i] : 0;
+  UNROLL for (int i = 0; i < 32; total += counts[i++]) if (i < segments) own[i] = total;
+  const int before = running_sum(total, all) - total;
+  if (threadIdx.x <= experts) first_rows[threadIdx.x] = before;
+  __syncthreads();
+  place_own_slots(ids, table, first_rows, slots, experts, segment_size, top_k, offs, row_slots, row_tokens, slot_rows);
 }
 
 // A thread sums eight columns of one token, with up to DEPTH rows in flight.

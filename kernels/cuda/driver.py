@@ -121,18 +121,16 @@ def encode(tensor: TensorMap) -> Any:
     return checked(result, f"describe {tensor}")
 
 
-class Selected:
-    """Makes a GPU's context current. A thread may have no context yet, or another GPU's."""
-
-    def __init__(self, index: int) -> None:
-        self.context = _context(index)
-
-    def __enter__(self) -> None:
-        if (result := api().cuCtxPushCurrent(self.context))[0]:
-            checked(result, "select the GPU")
-
-    def __exit__(self, *_: object) -> None:
-        api().cuCtxPopCurrent()
+def in_context(index: int, run: Callable[..., None], *args: Any) -> None:
+    """Runs it with a GPU's context current. A thread may have no context yet, or another GPU's."""
+    cuda, context = api(), _context(index)
+    if int(cuda.cuCtxGetCurrent()[1]) == int(context):
+        return run(*args)
+    checked(cuda.cuCtxPushCurrent(context), "select the GPU")
+    try:
+        run(*args)
+    finally:
+        cuda.cuCtxPopCurrent()
 
 
 class Call(NamedTuple):
@@ -152,16 +150,15 @@ def _link(launches: Sequence[registry.Launch], places: registry.Places) -> Calla
 
 
 def _launch(entry: Entry, template: tuple[object, ...], index: int, grid: tuple[int, int], arguments: Any) -> None:
-    with Selected(index):
-        function, types = load(entry, template, index)
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        given = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
-        values = tuple([encode(each) if type(each) is TensorMap else each for each in given])
-        result = api().cuLaunchKernel(
-            function, *grid, 1, entry.threads, 1, 1, entry.shared_bytes, stream, (values, types), 0
-        )
-        if result[0]:
-            checked(result, f"launch {instance_name(entry, template)}")
+    function, types = load(entry, template, index)
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    given = [each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each for each in arguments]
+    values = tuple([encode(each) if type(each) is TensorMap else each for each in given])
+    result = api().cuLaunchKernel(
+        function, *grid, 1, entry.threads, 1, 1, entry.shared_bytes, stream, (values, types), 0
+    )
+    if result[0]:
+        checked(result, f"launch {instance_name(entry, template)}")
     if trace := registry.current_trace():
         pointers = (each for each, kind in zip(given, types, strict=True) if kind in (None, ctypes.c_void_p))
         addresses = [getattr(each, "address", each) for each in pointers]
@@ -178,7 +175,7 @@ def launch(
     """Runs `entry<template>` on the device of `on`. An empty grid runs nothing, and None is a null pointer."""
     grid = (grid, 1) if isinstance(grid, int) else grid
     if grid[0] and grid[1]:
-        _launch(entry, template, on.get_device(), grid, arguments)
+        in_context(on.get_device(), _launch, entry, template, on.get_device(), grid, arguments)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from moe_mx.kernels.cuda import driver
 Kernel = tuple[Any, tuple[int, ...], int]  # its function; its grid, block and shared bytes; its parameters
 
 MOST_GRAPHS = 512
-SIGHTINGS = 3  # before a graph is built, which costs as much as a few of its launches save
+SIGHTINGS = 8  # before a graph is built, which costs about as much as that many of its launches save
 
 # Destroying a graph would spoil a capture that is under way, so that waits for the next build.
 _dropped: list[Any] = []

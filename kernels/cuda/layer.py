@@ -11,6 +11,7 @@ CAST = Entry("routing.cu", "cast", 256)
 COUNT_SLOTS = Entry("routing.cu", "count_slots", 256)
 SUM_ROWS = Entry("routing.cu", "sum_rows", 256)
 PLACE_SLOTS = Entry("routing.cu", "place_slots", 256)
+SORT_FEW_SLOTS = Entry("routing.cu", "sort_few_slots", 1024)
 COMBINE = Entry("routing.cu", "combine", 256)
 SUM_BY_SLOT = Entry("routing.cu", "sum_by_slot", 256)
 
@@ -35,6 +36,9 @@ def route(expert_ids: Tensor, num_experts: int) -> Routing:
     )
     template, blocks = (expert_ids.dtype,), max(1, ceil_div(segments, COUNT_SLOTS.threads // 32))
     sizes = count, num_experts, segment_size
+    if segments <= SORT_FEW_SLOTS.threads // 32 and num_experts < SORT_FEW_SLOTS.threads:
+        launch(SORT_FEW_SLOTS, template, table, 1, expert_ids, table, first_rows, *sizes, top_k, *routing)
+        return routing
     launch(COUNT_SLOTS, template, table, blocks, expert_ids, table, *sizes)
     launch(SUM_ROWS, (), table, num_experts + 1, table, first_rows, segments)
     launch(SUM_ROWS, (), table, 1, first_rows, None, num_experts + 1)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode
 from moe_mx.formats.gathered import GatheredCodes, with_codes
 from moe_mx.formats.weight import Weight
-from moe_mx.functional import engine
+from moe_mx.functional import engine, fused_passes
 from moe_mx.functional.fused import Call, FusedMLP, apply_to_plain
 from moe_mx.functional.fused_passes import How
 from moe_mx.functional.low_rank import AddLowRank
@@ -118,6 +119,8 @@ def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, check: Ca
     how = signature.known.get(key) or signature.known.setdefault(
         key, How(*settings, check(x, index, weights, mlp), encode(config))
     )
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return fused_passes.forward(given, signature, how, False)[0]
     return apply_to_plain(Call(how, main_grads, torch.is_grad_enabled(), signature), *engine.as_inputs(given))
 
 

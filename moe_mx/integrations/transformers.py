@@ -1,5 +1,6 @@
 """The experts of transformers. Importing this module registers `experts_implementation="moe_mx"`."""
 
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -14,6 +15,7 @@ from moe_mx.integrations.adapter import Adapter, dtype_obstacle, is_transposed
 from moe_mx.integrations.conversion import runs_in_mxfp8
 from moe_mx.integrations.recognition import recognise
 from moe_mx.kernels.activations import SWIGLU
+from moe_mx.nn.frozen import plain_attribute
 from moe_mx.nn.reading import register_reader
 from moe_mx.nn.stored import config_for, weight_of
 
@@ -40,14 +42,23 @@ def read_mlp(module: Any) -> MLP:
     return MLP(up, down, _activation(module), config_for(module, getattr(module, "moe_mx_config", DEFAULT)))
 
 
+def _has_norm(module: nn.Module) -> bool:
+    return plain_attribute(module, "has_post_expert_norm") or getattr(type(module), "has_post_expert_norm", False)
+
+
 def _read(module: nn.Module) -> MLP | None:
-    return read_mlp(module) if runs_in_mxfp8(module) and not getattr(module, "has_post_expert_norm", False) else None
+    return read_mlp(module) if runs_in_mxfp8(module) and not _has_norm(module) else None
+
+
+@functools.lru_cache(256)
+def _unknown_flags(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.startswith("has_") and name not in FEATURES]
 
 
 def _unknown_feature(module: nn.Module) -> str | None:
     """A later transformers may add a step to its experts. Leaving that out would give wrong results in silence."""
-    for name, value in vars(module).items():
-        if value is True and name.startswith("has_") and name not in FEATURES:
+    for name in _unknown_flags(tuple(vars(module))):
+        if vars(module)[name] is True:
             return f"{type(module).__name__} sets {name}, which this release of moe_mx does not implement"
     return None
 
@@ -61,7 +72,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     # Some families keep their residual stream in float32 beside bfloat16 weights.
     if master is not None and master.dtype != dtype and not torch.is_autocast_enabled(master.device.type):
         hidden = hidden.to(master.dtype)
-    if not getattr(self, "has_post_expert_norm", False):
+    if not _has_norm(self):
         y = expert_mlp(hidden, top_k_index, top_k_weights, mlp)
         return y if y.dtype == dtype else y.to(dtype)
 

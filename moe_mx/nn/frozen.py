@@ -64,7 +64,7 @@ class Frozen:
 
 def plain_attribute(module: nn.Module, name: str) -> Any:
     """Or None. A module's own lookup is slow to fail, and this runs several times in every call of a layer."""
-    return getattr(module, name, None) if torch.compiler.is_compiling() else module.__dict__.get(name)
+    return getattr(module, name, None) if torch.compiler.is_dynamo_compiling() else module.__dict__.get(name)
 
 
 def frozen_of(module: nn.Module) -> Frozen | None:

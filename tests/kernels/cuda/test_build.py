@@ -28,7 +28,7 @@ def launched():
         kernels[driver.instance_name(entry, template)] = entry.file
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "_launch", note)
+        patch.setattr(driver, "in_context", lambda index, _, *args: note(*args))
         patch.setattr(driver, "multiprocessors", lambda device: 2)
         patch.setattr(ops, "arch_of", lambda device: "sm_90")
         exercise("cpu")

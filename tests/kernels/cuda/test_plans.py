@@ -95,7 +95,7 @@ class Driver:
         built.destroyed = True
 
     def __getattr__(self, name):
-        return lambda *args: (0, None)
+        return lambda *args: (0, 0)
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
     inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
     operands = problem([100, 60], 128, 128, "cpu")
     for step, most_launches, most_allocations in [
-        (lambda: run_layer(*inputs), 22, 13),
+        (lambda: run_layer(*inputs), 17, 13),
         (lambda: run(*operands, SHARED), 7, 7),
     ]:
         step(), step()
@@ -189,7 +189,7 @@ def test_addresses_that_repeat_get_a_graph_of_the_same_launches(fake, monkeypatc
         assert (launches(1), launches(2)) == (first, second)
     assert [graph.launched for graph in fake.graphs] == [2, 2]
     fake.capturing = True
-    assert launches(1) == first and [launches(3) for _ in range(5)] and len(fake.graphs) == 2
+    assert launches(1) == first and [launches(3) for _ in range(2 * graphs.SIGHTINGS)] and len(fake.graphs) == 2
 
 
 def test_graphs_do_not_pile_up_with_addresses(fake, monkeypatch):
@@ -330,7 +330,7 @@ def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options
             layer.load_state_dict(other.state_dict())
             for target, value in zip(inputs, values, strict=True):
                 target.detach().copy_(value)
-            for _ in range(12):
+            for _ in range(5 * graphs.SIGHTINGS):
                 assert_same(run_layer(layer, *inputs), expected)
             assert launched[-2:] == [True, True]
         assert_same(captured(lambda: run_layer(layer, *inputs))(), expected)
