@@ -317,7 +317,14 @@ DEVICE u32 announced(const u32* flag) {
   return value;
 }
 
-// The same within a block, through shared memory.
+// The flag's value alone. It orders nothing, and so is the cheaper one to poll with.
+DEVICE u32 peek(const u32* flag) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+// Announcing within a block, through shared memory.
 DEVICE void announce_in_block(u32 flag, u32 value) {
   asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(flag), "r"(value) : "memory");
 }

@@ -117,11 +117,12 @@ DEVICE void store_panel(Outbox& outbox, const TensorMap& codes, u8* scales, cons
   __syncwarp();
 }
 
-// It has a warp of its own, since an announcement takes longer than a tile.
+// It has a warp of its own, since an announcement takes longer than a tile. Announcing every step is slower.
 DEVICE void announce_panel(Outbox& outbox, u32* flag, u32 steps) {
+  constexpr u32 AT_ONCE = 4;
   for (u32 announced = 0; announced < steps && threadIdx.x % 32 == 0;) {
     const u32 written = min(announced_in_block(outbox.written()) - outbox.turn, steps);
-    if (written > announced) announce(flag, announced = written);
+    if (written >= min(announced + AT_ONCE, steps)) announce(flag, announced = written);
     else __nanosleep(100);
   }
   outbox.turn += steps;
@@ -133,6 +134,7 @@ DEVICE void watch_panel(Outbox& outbox, const u32* flags, u32 steps) {
   for (u32 done = 0; done < steps;) {
     done = __reduce_min_sync(ALL_LANES, announced(flags + threadIdx.x % HALVES));
     if (threadIdx.x % 32 == 0) announce_in_block(outbox.readable(), outbox.turn + done);
+    while (done < steps && __reduce_min_sync(ALL_LANES, peek(flags + threadIdx.x % HALVES)) == done) __nanosleep(200);
   }
   outbox.turn += steps;
 }

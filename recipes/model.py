@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_mx.config import Config
+from moe_mx.nn.balancer import default_rate
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.nn.moe import MoE
 from moe_mx.recipes.loss import head_loss
@@ -52,7 +53,7 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
         self.attention = Attention(shape)
         self.moe_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
-        by_loss = shape.balance == "loss"
+        rate = shape.balance_rate or default_rate(shape.balance)
         self.moe = MoE(
             shape.hidden_size,
             shape.intermediate_size,
@@ -67,7 +68,7 @@ class Block(nn.Module):
             routed_scale=shape.routed_scale,
             router_bias=shape.router_bias,
             # Each micro-batch adds an auxiliary loss's gradient at full weight, while the bias moves once a step.
-            balance_rate=(shape.balance_rate or 1e-2) / micro_batches if by_loss else shape.balance_rate or 1e-3,
+            balance_rate=rate / micro_batches if shape.balance == "loss" else rate,
             balance_over=shape.balance_over,
             sequence_loss_rate=shape.sequence_loss_rate / micro_batches,
             z_loss_rate=shape.z_loss_rate / micro_batches,

@@ -13,33 +13,19 @@ import copy
 import gc
 import statistics
 import sys
-import time
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import peft
 import torch
 import transformers
-from torch.profiler import ProfilerActivity, profile
+from bench_transformers import MODELS, Step, print_profile, sustain
 
 import moe_mx
 from moe_mx.formats.codes import Codes
 from moe_mx.nn.frozen import codes_of, is_frozen, measure_range, projections
 
-QWEN3 = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "num_hidden_layers": 48,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-}
+QWEN3 = MODELS["qwen3-30b-a3b"]
 # name: the config, the experts' format and the length of the one sequence. gpt-oss's defaults are those of the 120b.
 LARGE = {"qwen3-30b-a3b": (QWEN3, "e4m3", 4096), "gpt-oss-120b": ({"model_type": "gpt_oss"}, "e2m1", 1024)}
 TOY = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "vocab_size": 128, "head_dim": 8}
@@ -59,24 +45,6 @@ def with_lora(model: Any, rank: int) -> Any:
         return peft.get_peft_model(model, config).train()
 
 
-def seconds_of(step: Callable[[], object], at_least: float) -> float:
-    """Of one step, which ends by reading its loss."""
-    start, steps = time.perf_counter(), 0
-    while not steps or time.perf_counter() - start < at_least:
-        step()
-        steps += 1
-    return (time.perf_counter() - start) / steps
-
-
-def print_kernels(step: Callable[[], object]) -> None:
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        step()
-    events = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
-    print(f"  {sum(event.self_device_time_total for event in events) / 1000:.1f} ms in kernels, of which")
-    for event in events[:14]:
-        print(f"    {event.self_device_time_total / 1000:8.2f} ms {event.count:4} x  {event.key[:110]}")
-
-
 def speed(args: argparse.Namespace) -> None:
     sizes = QWEN3 | {"num_hidden_layers": 4, "vocab_size": 8192} | (TOY if args.toy else {})
     theirs = with_lora(build(sizes, args.device, experts_implementation="grouped_mm"), 16)
@@ -87,31 +55,31 @@ def speed(args: argparse.Namespace) -> None:
     moe_mx.quantize_experts(ours)
     tokens = torch.randint(sizes["vocab_size"], (4, 8 if args.toy else 1024), device=args.device)
 
-    def step_of(model: Any) -> Callable[[], float]:
-        def step() -> float:
+    def step_of(model: Any) -> Step:
+        def step() -> torch.Tensor:
             model.zero_grad()
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
             loss.backward()
-            return loss.item()
+            return loss.detach()
 
         return step
 
     steps = {"PEFT on bf16": step_of(theirs), "moe_mx": step_of(ours)}
-    losses = [step() for step in steps.values()]
+    losses = [step().item() for step in steps.values()]
     gradients = [torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (theirs, ours)]
     # Rounding moves some tokens to other experts, so the gradients agree less than those of one layer do.
     cosine, ratio = torch.cosine_similarity(*gradients, 0).item(), (gradients[1].norm() / gradients[0].norm()).item()
     times: dict[str, list[float]] = {side: [] for side in steps}
     for _ in range(3):
         for side, step in steps.items():
-            seconds_of(step, 0.3)  # a power-limited card is faster in a burst
-            times[side].append(1000 * seconds_of(step, 0.5))
+            sustain(step, 0.3)  # a power-limited card is faster in a burst
+            times[side].append(sustain(step, 0.5))
     ms = [statistics.mean(rounds) for rounds in times.values()]
     for (side, rounds), mean, loss in zip(times.items(), ms, losses, strict=True):
         print(f"  {side:<13}{mean:7.1f} ms ({', '.join(f'{x:.1f}' for x in rounds)})   loss {loss:.4f}")
     print(f"  speedup {ms[0] / ms[1]:.2f}x; gradients: cosine {cosine:.3f}, ratio of norms {ratio:.3f}", flush=True)
     if args.profile:
-        print_kernels(steps["moe_mx"])
+        print_profile("moe_mx", steps["moe_mx"], not args.toy)
     assert cosine > 0.85 and abs(ratio - 1) < 0.05 and abs(losses[1] / losses[0] - 1) < 0.01
 
 
@@ -148,21 +116,22 @@ def large(name: str, args: argparse.Namespace) -> None:
     optimizer = torch.optim.AdamW(adapters, lr=1e-3, fused=True)
     tokens, losses = torch.randint(model.config.vocab_size, (1, length), device=args.device), []
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+        return loss.detach()
 
     step(), step()
-    seconds = statistics.mean(seconds_of(step, 0) for _ in range(3))
+    seconds = statistics.mean(sustain(step, 0) for _ in range(3)) / 1000
     peak, reserved = (f() / 2**30 for f in (torch.cuda.max_memory_allocated, torch.cuda.max_memory_reserved))
     print(f"  {length} tokens, {sum(p.numel() for p in adapters) / 1e6:.0f}M adapter weights, experts in {format}")
     print(f"  {seconds:.3f} s a step, {length / seconds:.0f} tokens/s; peak {peak:.1f} GiB ({reserved:.1f} reserved)")
     print(f"  loss {' '.join(f'{loss:.3f}' for loss in losses)}", flush=True)
     if args.profile:
-        print_kernels(step)
+        print_profile(name, step, not args.toy)
     assert losses[-1] < losses[0]
 
 
@@ -177,7 +146,6 @@ def main() -> int:
     args.toy = args.device == "cpu"
     if not args.toy and not torch.cuda.is_available():
         parser.error("there is no GPU; to try the script without one, pass --device cpu")
-    args.profile &= not args.toy
     card = "CPU" if args.toy else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, peft {peft.__version__}")
     failed = False

@@ -1,6 +1,7 @@
 """Inputs and comparisons that many tests share."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 import moe_mx
 from tests import oracle
 
+CASES = int(os.environ.get("MOE_MX_CASES", "25"))  # that a property test draws
+SEED = int(os.environ.get("MOE_MX_SEED", "0"))
 TOLERANCE = 5e-3
 # A last-bit difference in an intermediate can move its e4m3 code a whole step, so two products in a row agree
 # less closely than one. Quantization itself moves these results by 0.05 or more.

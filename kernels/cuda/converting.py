@@ -73,6 +73,7 @@ def weights_gemm_once(
     b = Operand.empty(count, n, w.values.shape[2], Region.TILE, out.device)
     halves, steps = 2 * count * ceil_div(n, 2 * TILE), a.codes.shape[1] // TILE
     flags, blocks = groups.tickets.new_empty(halves), tiling.usable_multiprocessors(out.device) // 2 * 2
+    band = tiling.band_of(n, 2)
     launch(CLEAR, (), out, ceil_div(halves, CLEAR.threads), flags, halves)
     launch(
         QUANTIZING_GEMM,
@@ -82,5 +83,5 @@ def weights_gemm_once(
         *(x.tensor_map(TILE), weights, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, 16)),
         *(x.scales, b.scales, flags, w.scales, *scale_strides),
         *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias, out),
-        *(count, m, n, steps, tiling.band_of(n, 2), tiling.lead_of(steps, blocks), int(rounding == "rceil")),
+        *(count, m, n, steps, band, tiling.lead_of(steps, blocks, band), int(rounding == "rceil")),
     )

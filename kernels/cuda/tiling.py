@@ -41,9 +41,12 @@ def band_of(columns: int, halves: int) -> int:
     return ceil_div(across, ceil_div(across * halves * TILE, BAND_COLUMNS))
 
 
-def lead_of(steps: int, blocks: int) -> int:
-    """How many tiles before its first use a panel is converted. Too few stall the loads, and too many miss L2."""
-    return int(blocks // 2 * (LEAD_STEPS / steps + LEAD_SHARE))
+def lead_of(steps: int, blocks: int, band: int) -> int:
+    """How many tiles before its first use a panel is converted. Too few stall the loads, and too many miss L2.
+
+    It is whole rows of a band, so that panels delay all the tiles that share their tokens, or none of them.
+    """
+    return band * round(blocks // 2 * (LEAD_STEPS / steps + LEAD_SHARE) / band)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -17,12 +17,12 @@ def values_of(operand: Operand) -> Tensor:
     return dequantize(operand.codes, from_tiles(operand.scales)[:, : operand.codes.shape[1]])
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        return a @ b
+        return a.float() @ b.float()
 
 
-def _sum_by_group(terms: Iterable[Tensor], groups: Groups, shape: tuple[int, ...]) -> Tensor:
+def sum_by_group(terms: Iterable[Tensor], groups: Groups, shape: tuple[int, ...]) -> Tensor:
     """Adds one term for each chunk into its group. One at a time, since a batched `index_add_` has no fixed order."""
     sums = groups.fill.expand(groups.num_groups, *shape).clone(memory_format=torch.contiguous_format)
     for group, term in zip(groups.chunks[:, :1].long(), terms, strict=True):
@@ -32,7 +32,7 @@ def _sum_by_group(terms: Iterable[Tensor], groups: Groups, shape: tuple[int, ...
 
 def _wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumulate: bool) -> None:
     """a, b: [chunks, width, 128]."""
-    sums = _sum_by_group(map(_matmul, a, b.mT), groups, out.shape[1:])
+    sums = sum_by_group(map(matmul, a, b.mT), groups, out.shape[1:])
     out.copy_(out + sums if accumulate else sums)
 
 
@@ -41,7 +41,7 @@ def multiply_chunks(a: Operand, w: Tensor, groups: Groups, bias: Tensor | None, 
     x = dequantize(to_chunks(a.codes, groups), from_tiles(a.scales[:, None]))
     y = x.new_empty((*x.shape[:2], out.shape[1]))
     for chunk, group in enumerate(groups.chunks[:, :1]):
-        y[chunk] = _matmul(x[chunk], w.index_select(0, group)[0].T)
+        y[chunk] = matmul(x[chunk], w.index_select(0, group)[0].T)
     if bias is not None:
         y += bias[groups.chunks[:, :1]]
     out.copy_(torch.where(in_use(groups), from_chunks(y, groups), groups.fill))
@@ -64,4 +64,4 @@ def unquantized_wgrad(a: Tensor, b: Tensor, groups: Groups, out: Tensor, accumul
 
 @register("group_sums", "torch", 0)
 def group_sums(x: Tensor, groups: Groups) -> Tensor:
-    return _sum_by_group(to_chunks(x, groups).sum(1, dtype=torch.float32), groups, x.shape[1:])
+    return sum_by_group(to_chunks(x, groups).sum(1, dtype=torch.float32), groups, x.shape[1:])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels.operands import Groups, Operand
+from moe_mx.kernels.reference.gemm import matmul, sum_by_group
 from moe_mx.kernels.reference.groups import from_chunks, in_use, to_chunks
 from moe_mx.kernels.reference.layout import from_tiles
 from moe_mx.kernels.reference.quantize import dequantize
@@ -22,27 +23,19 @@ def _padding(groups: Groups, chunks: Tensor) -> Tensor:
     return torch.arange(chunks.shape[1], device=chunks.device)[:, None] >= groups.chunks[:, 2, None, None]
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
-        return a.float() @ b.float()
-
-
 @register("to_rank", "torch", 0)
 def to_rank(x: Operand | Tensor, factor: Tensor, groups: Groups) -> Tensor:
-    t = _matmul(_chunks(x, groups, factor.shape[2], factor.dtype), factor[groups.chunks[:, 0]].mT)
+    t = matmul(_chunks(x, groups, factor.shape[2], factor.dtype), factor[groups.chunks[:, 0]].mT)
     return t.masked_fill(_padding(groups, t), 0).to(factor.dtype)
 
 
 @register("from_rank", "torch", 0)
 def from_rank(t: Tensor, factor: Tensor, groups: Groups, base: Tensor, out: Tensor) -> None:
-    total = base + from_chunks(_matmul(t, factor[groups.chunks[:, 0]]), groups)
+    total = base + from_chunks(matmul(t, factor[groups.chunks[:, 0]]), groups)
     out.copy_(torch.where(in_use(groups), total, out))
 
 
 @register("rank_wgrad", "torch", 0)
 def rank_wgrad(t: Tensor, x: Operand | Tensor, width: int, groups: Groups) -> Tensor:
-    sums = groups.fill.expand(groups.num_groups, t.shape[2], width).clone(memory_format=torch.contiguous_format)
-    # One chunk at a time, since a batched `index_add_` has no fixed order.
-    for group, term in zip(groups.chunks[:, :1].long(), _matmul(t.mT, _chunks(x, groups, width, t.dtype)), strict=True):
-        sums.index_add_(0, group, term[None])
-    return sums.to(t.dtype)
+    terms = matmul(t.mT, _chunks(x, groups, width, t.dtype))
+    return sum_by_group(terms, groups, (t.shape[2], width)).to(t.dtype)

@@ -82,17 +82,19 @@ class _Scope:
                     self.note(parameter, parameter)
 
 
+def shards_of(state: Any) -> list[Any]:
+    """FSDP2's record of each parameter that it manages, from a module's state. Any other kind of state has none."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [shard for group in groups if group for shard in group.fsdp_params]
+
+
 def _is_gathered(parameter: Tensor) -> bool:
     """Whether FSDP fills this parameter from its shards. Keeping it whole would also undo the sharding."""
     if getattr(parameter, "_fsdp_flattened", False):
         return True
     composable = sys.modules.get("torch.distributed._composable_state")
-    for state in [ref() for ref in composable._module_state_mapping.values()] if composable else ():
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        shards = (shard for group in groups if group for shard in group.fsdp_params)
-        if any(getattr(shard, "_unsharded_param", None) is parameter for shard in shards):
-            return True
-    return False
+    states = [ref() for ref in composable._module_state_mapping.values()] if composable else []
+    return any(getattr(shard, "_unsharded_param", None) is parameter for state in states for shard in shards_of(state))
 
 
 def _warms_up_a_graph(device: torch.device) -> bool:

@@ -23,6 +23,10 @@ class Pool(Protocol):
     def sum(self, counts: Tensor) -> Tensor: ...
 
 
+def default_rate(balance: str | None) -> float:
+    return 1e-2 if balance == "loss" else 1e-3
+
+
 def check_rate(name: str, rate: object) -> None:
     if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
         raise ValueError(f"{name} is {rate!r}, but must be a number that is 0 or more")
@@ -60,7 +64,7 @@ class Balancer(nn.Module):
         if balance_over == "step" and balance is None:
             raise ValueError('balance_over is "step", but nothing is balanced: pass balance="loss" too')
         if balance_rate is None:
-            balance_rate = 1e-2 if balance == "loss" else 1e-3
+            balance_rate = default_rate(balance)
         check_rate("balance_rate", balance_rate)
         check_rate("sequence_loss_rate", sequence_loss_rate)
         check_rate("z_loss_rate", z_loss_rate)

@@ -1,7 +1,7 @@
 """Makes FSDP2 gather experts in MXFP8: each rank quantizes its own shard, and codes and scales travel."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from moe_mx.config import Settings, encode, resolve
 from moe_mx.formats.gathered import GatheredCodes
+from moe_mx.formats.reuse import shards_of
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
 from moe_mx.nn.frozen import PROJECTIONS
@@ -34,7 +35,8 @@ def gather_mxfp8(module: nn.Module) -> None:
 
 
 def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
-    shards = {id(shard.sharded_param): shard for shard in _fsdp_shards(module)}
+    states = [inner._get_fsdp_state() for inner in module.modules() if isinstance(inner, FSDPModule)]
+    shards = {id(shard.sharded_param): shard for state in states for shard in shards_of(state)}
     chosen = []
     for prefix, owner in experts.items():
         for name, parameter in owner.named_parameters(prefix):
@@ -48,14 +50,6 @@ def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
         # FSDP2 calls this before its first gather, and whenever the local tensor may have become another.
         shard.reset_sharded_param = functools.partial(_reset_and_extend, shard, owner)
         shard.reset_sharded_param()
-
-
-def _fsdp_shards(module: nn.Module) -> Iterator[Any]:
-    for inner in module.modules():
-        if isinstance(inner, FSDPModule):
-            state: Any = inner._get_fsdp_state()
-            for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-                yield from group.fsdp_params if group else ()
 
 
 def _shard_obstacle(shard: Any) -> str | None:

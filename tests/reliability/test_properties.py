@@ -1,7 +1,5 @@
 """Drawn problems against the float64 oracle. MOE_MX_CASES sets how many each test draws, and MOE_MX_SEED which."""
 
-import os
-
 import torch
 from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
@@ -9,7 +7,9 @@ from hypothesis import strategies as st
 from moe_mx import Config
 from tests import oracle
 from tests.helpers import (
+    CASES,
     LAYOUTS,
+    SEED,
     assert_layer_matches_oracle,
     assert_matches_oracle,
     backends,
@@ -18,9 +18,6 @@ from tests.helpers import (
     run,
     run_layer,
 )
-
-CASES = int(os.environ.get("MOE_MX_CASES", "25"))
-SEED = int(os.environ.get("MOE_MX_SEED", "0"))
 
 counts = st.sampled_from([0, 1, 15, 16, 17, 63, 64, 65, 127, 128, 129, 256]) | st.integers(0, 400)
 widths = st.integers(2, 70).map(lambda eights: 8 * eights) | st.integers(9, 300)

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
 from moe_mx.kernels import costs, ops
 from moe_mx.kernels.cuda import converting, tiling
 from moe_mx.kernels.operands import TILE, Operand, Region, StoredWeights, Tokens
 from moe_mx.kernels.registry import DRY_RUN, DryRun, choose
-from tests.helpers import assert_close, offsets
+from tests.helpers import CASES, SEED, assert_close, offsets
 
 BF16, FP16, FP32, CODES = torch.bfloat16, torch.float16, torch.float32, torch.uint8
 # Every length of pass, passes that start in the middle of a chunk, and more of them than a band has.
@@ -80,6 +82,27 @@ def test_no_grid_lead_or_length_of_pass_changes_a_bit(kernel, transposed, dtype,
     assert_identical(
         *both_ways(kernel, x, w, SIZES, BF16, transposed, dtype, torch.randn(len(SIZES), 328, device="cuda"))
     )
+
+
+@pytest.mark.gpu
+@kernels
+@seed(SEED)
+@settings(max_examples=CASES)
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 64, 128, 320, 321]) | st.integers(0, 1500), min_size=1, max_size=9),
+    spare_rows=st.integers(1, 200),
+    sixteens=st.tuples(st.integers(1, 90), st.integers(1, 170)),
+    stored=st.sampled_from([BF16, FP16, FP32, CODES]),
+    transposed=st.booleans(),
+    rounding=st.sampled_from(["rceil", "floor"]),
+)
+def test_drawn_problems_give_the_same_bits(kernel, sizes, spare_rows, sixteens, stored, transposed, rounding):
+    depth, columns = (16 * count for count in sixteens)
+    torch.manual_seed(depth * columns)
+    x, w = varied(sum(sizes) + spare_rows, depth, rows=1), varied(len(sizes), columns, depth, rows=TILE) / 50
+    actual, expected = both_ways(kernel, x, w, sizes, stored, transposed, BF16, rounding=rounding)
+    assert_identical(actual, expected)
+    assert expected[: sum(sizes)].any(1).all()
 
 
 @pytest.mark.gpu
