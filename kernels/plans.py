@@ -73,8 +73,11 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def find(self, address: int) -> _Buffer | None:
-        """The latest allocation comes first, since it may have the memory of one that has been freed."""
-        buffers = (*reversed(self.allocated), *self.inputs)
+        """The latest allocation comes first, since it may have the memory of one that has been freed.
+
+        Null lies in none, not even in an input whose storage has been freed for the time being.
+        """
+        buffers = (*reversed(self.allocated), *self.inputs) if address else ()
         return next((each for each in buffers if 0 <= address - each.start < each.size), None)
 
     def add(self, launch: registry.Launch) -> None:

@@ -239,6 +239,19 @@ def test_a_replay_reads_the_weights_that_are_kept_now(fake):
     assert "converting_gemm" not in inside[-1] and launched() == outside[0] == outside[2]
 
 
+def test_a_main_grad_without_memory_is_not_taken_for_a_null_argument(fake):
+    layer, *inputs, _ = layer_problem(30, 64, 32, 4, 2, "cpu", SHARED, use_main_grad=True)
+    layer.gate_up_proj.requires_grad_(False)
+    main_grad = layer.down_proj.main_grad = torch.zeros(layer.down_proj.shape)
+    main_grad.untyped_storage().resize_(0)  # as a trainer does that offloads its gradients
+    for _ in range(2):
+        layer(*inputs)
+    main_grad.untyped_storage().resize_(main_grad.nbytes)
+    launches, _ = launches_of(fake, lambda: [layer(*inputs)], [main_grad])
+    places = [place for _, of_launch in launches for place in of_launch]
+    assert None in places and (0, 0) not in places
+
+
 def test_buffers_share_scratch_only_while_their_lives_do_not_meet():
     lives = [(5000, 0, 1), (3000, 1, 2), (4000, 2, 3), (100, 0, 3), (5000, 3, 3)]
     offsets = plans._pack([plans._Buffer(0, *life) for life in lives])
