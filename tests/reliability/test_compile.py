@@ -53,10 +53,10 @@ CHECKPOINTING = {
 def test_graphs_and_kernels_stop_growing_with_new_token_counts(device):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(moe_mx.grouped_mm, fullgraph=True, backend=counter)
-    for rows in (256, 384, 1000, 1001, 4096, 77, 2500):
+    for rows in (256, 4096, 384, 1000, 1001, 77, 2500, 9000):
         inputs = problem([rows // 3, rows - rows // 3], 64, 96, device)
         assert_same(run(*inputs, fn=compiled), run(*inputs))
-        if rows == 384:
+        if rows == 4096:  # small and large loads have GEMMs of their own
             kernels = driver.load.cache_info().currsize
     assert counter.frame_count == 2 and driver.load.cache_info().currsize == kernels
     y, _, dw = run(*problem([0, 0], 64, 96, device), fn=compiled)

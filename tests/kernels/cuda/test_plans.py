@@ -307,7 +307,8 @@ def test_a_replay_reports_its_kernels_and_yields_to_a_new_one(fake, monkeypatch)
     ("config", "options"),
     [(Config(), {}), (Config("strict"), {}), (Config(saved="mxfp8"), {"activation": "gpt_oss", "bias": True})],
 )
-def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(tokens, config, options):
+def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(tokens, config, options, monkeypatch):
+    monkeypatch.setattr(graphs, "SIGHTINGS", 2)
     problems = [layer_problem(tokens, 264, 192, 5, 2, "cuda", config, **options) for _ in range(4)]
     with registry.watching():
         expected = [run_layer(*inputs) for inputs in problems]
@@ -316,6 +317,9 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
     def repeat(inputs):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             results = [(dirty("cuda"), run_layer(*inputs))[1] for _ in range(4)]
+            for _ in range(6):  # which get the same addresses, and so a graph
+                last = [x.clone() for x in run_layer(*inputs)]
+            results.append(last)
         stream.synchronize()
         return results
 
