@@ -158,7 +158,7 @@ def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
     inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
     operands = problem([100, 60], 128, 128, "cpu")
     for step, most_launches, most_allocations in [
-        (lambda: run_layer(*inputs), 17, 13),
+        (lambda: run_layer(*inputs), 17, 12),
         (lambda: run(*operands, SHARED), 7, 7),
     ]:
         step(), step()
