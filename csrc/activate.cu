@@ -16,7 +16,7 @@ DEVICE float2 gate_and_up(const Eight<T>& first, const Eight<T>& second, int j) 
 
 // The grid is [chunks * tiles of the width].
 template <class T, Function FUNCTION, Gating GATING, bool SHAPED, Region REGION>
-__global__ __launch_bounds__(TILE_THREADS, resident_blocks<T>(2))
+__global__ __launch_bounds__(TILE_THREADS, same<T, bf16> && !SHAPED ? 3 : resident_blocks<T>(2))
 void activate(const T* h, const float* weights, const int* slots, const Chunk* chunks, u8* codes, u8* scales,
               float alpha, float limit, float offset, int width, int rceil) {
   constexpr bool INTERLEAVED = GATING == Gating::INTERLEAVED;
@@ -26,21 +26,22 @@ void activate(const T* h, const float* weights, const int* slots, const Chunk* c
   const int row = chunk.first_row + patch_row(), column = tile * TILE + patch_column();
   const int rows = column < width ? chunk.rows - patch_row() : 0;
 
+  const int own = patch_row() + threadIdx.x % 8;
+  const int slot = own < chunk.rows ? RowWeights{weights, slots}.slot(chunk.first_row + own) : 0;
   Patch<T> patch, second;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const T* from = h + i64(row + i) * PARTS<GATING> * width + (INTERLEAVED ? 2 * column : column);
-    patch[i] = Eight<T>::load(from, i < rows);
-    if constexpr (GATING != Gating::NONE) second[i] = Eight<T>::load(from + (INTERLEAVED ? 8 : width), i < rows);
+  const T* next = h + i64(row) * PARTS<GATING> * width + (INTERLEAVED ? 2 * column : column);
+  UNROLL for (int i = 0; i < 8; ++i, next += PARTS<GATING> * width) {
+    patch[i] = Eight<T>::load(next, i < rows);
+    if constexpr (GATING != Gating::NONE) second[i] = Eight<T>::load(next + (INTERLEAVED ? 8 : width), i < rows);
   }
-  int slot[8];
-  float weight[8];
-  UNROLL for (int i = 0; i < 8; ++i) slot[i] = slots && i < rows ? slots[row + i] : row + i;
-  UNROLL for (int i = 0; i < 8; ++i) weight[i] = weights && i < rows ? weights[slot[i]] : 1.0f;
+  const float own_weight = weights && own < chunk.rows ? weights[slot] : 1.0f;
   UNROLL for (int i = 0; i < 8; ++i) {
+    // Past the last column, a weight that is not finite would spoil the padding.
+    const float of_row = __shfl_sync(ALL_LANES, own_weight, i, 8), weight = column < width ? of_row : 1.0f;
     float v[8];
     UNROLL for (int j = 0; j < 8; ++j) {
       const float2 in = gate_and_up<GATING>(patch[i], second[i], j);
-      v[j] = activation(in.x, in.y, weight[i], 0.0f).result;
+      v[j] = activation(in.x, in.y, weight, 0.0f).result;
     }
     patch[i] = Eight<T>::of(v);
   }
@@ -177,6 +178,7 @@ void activate_backward(const T* grad, const T* h, const float* weights, const in
     const int index = turn.chunk;
     write_quantized<ROWWISE, false>(dh, rowwise_target(row_codes, row_scales, index, chunk, tile, dh_tiles), rceil);
     write_quantized<COLWISE, true>(dh, colwise_target(column_codes, column_scales, index, tile, h_width), rceil);
+    if constexpr (COLWISE == Region::NONE) __syncthreads();
     if constexpr (SUMS) {
       float sums[8] = {};
       UNROLL for (int i = 0; i < 8; ++i) UNROLL for (int j = 0; j < 8; ++j) sums[j] += dh[i][j];

@@ -143,8 +143,7 @@ DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pa
       coming = stored.bytes ? finite_scale(__ldg(stored.bytes + place)) : __ldg(stored.floats + place);
     }
     barrier_wait(rings.stage_loaded(), rings.stage.parity);
-    float scale;
-    u32 inverses = 0;
+    float scale, inverse = 0;
     if constexpr (same<W, e4m3>) {
       scale = __shfl_sync(ALL_LANES, coming, step % 32);
     } else {
@@ -152,10 +151,10 @@ DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pa
       meet<SLAB>(1);
       const uint2 both = load_shared_pair(rings.amaxes());
       const ScalePair chosen = scale_for(max(both.x, both.y), rceil);
-      scale = finite_scale(chosen.bytes & 255), inverses = chosen.inverses;
+      scale = finite_scale(chosen.byte(0)), inverse = chosen.inverse(0);
     }
     const SplitScale parts = split(scale);
-    if (thread == 0) store_shared_pair(rings.header(), __uint_as_float(inverses), parts.first);
+    if (thread == 0) store_shared_pair(rings.header(), inverse, parts.first);
 
     // Past the pass's last slab, the factors are of stale bytes, and unused.
     u32 bytes[MOST_SLABS];
@@ -212,7 +211,7 @@ DEVICE void multiply(Rings<W>& rings, int warp, int steps, const float (&bias)[2
     Fragment<W, TRANSPOSED> fragments[4];
     constexpr int AHEAD = sizeof(W) == 4 ? 1 : 4;  // as many as there are registers for
     UNROLL for (int k = -AHEAD; k < 4; ++k) {
-      if (k >= 0) fragments[k].to_codes(a[k], header.x);
+      if (k >= 0) fragments[k].to_codes(a[k], __uint_as_float(header.x));
       if (k + AHEAD < 4) fragments[k + AHEAD].read(boxes, k + AHEAD, warp);
     }
     pin(a);

@@ -41,19 +41,15 @@ DEVICE u32 warp_amax(u32 word) {
   return __reduce_max_sync(ALL_LANES, word & 0x7FFFFFFF);
 }
 
-DEVICE ScalePair scale_for(u32 amax, bool rceil) {
-  const u32 peak = amax >> 16 | min(amax & 0xFFFF, 1u);
-  return choose_scales(twice(peak, 0), rceil);
-}
+// In the first half of the pair.
+DEVICE ScalePair scale_for(u32 amax, bool rceil) { return choose_scales(amax >> 16 | min(amax & 0xFFFF, 1u), rceil); }
 
-// The codes of four floats. `inverses` is the scale's inverse twice, in bf16.
+// The codes of four floats.
 template <class W>
-DEVICE u32 encode(const u32* words, u32 inverses) {
+DEVICE u32 encode(const u32* words, float inverse) {
   Eight<W> x{};
   UNROLL for (int i = 0; i < sizeof(W); ++i) x.words[i] = words[i];
-  float v[4];
-  UNROLL for (int pair = 0; pair < 2; ++pair) scale_pair(x, pair, inverses, v[2 * pair], v[2 * pair + 1]);
-  return pack_e4m3(v[0], v[1], v[2], v[3]);
+  return pack_e4m3(scaled(x, 0, inverse), scaled(x, 1, inverse), scaled(x, 2, inverse), scaled(x, 3, inverse));
 }
 
 // A lane's share of the weights for one of a step's four products, as they are stored.
@@ -91,12 +87,12 @@ struct Fragment {
     }
   }
 
-  DEVICE void to_codes(u32 (&a)[4], u32 inverses) const {
+  DEVICE void to_codes(u32 (&a)[4], float inverse) const {
     const bool swapped = threadIdx.x & 2, odd_quad = threadIdx.x & 4;
     u32 codes[4];
     UNROLL for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(W) == 1) codes[i] = words[i];
-      else codes[i] = encode<W>(words + i * sizeof(W), inverses);
+      else codes[i] = encode<W>(words + i * sizeof(W), inverse);
     }
     UNROLL for (int i = 0; i < 4; ++i) {
       if constexpr (!TRANSPOSED) a[i] = sizeof(W) == 4 && odd_quad ? codes[i ^ 2] : codes[i];

@@ -44,8 +44,13 @@ DEVICE u32 peak_pair(const Eight<T>& x, int pair) {
   return __byte_perm(a, b, 0x7632) | __vminu2(__byte_perm(a, b, 0x5410), 0x00010001);
 }
 
-// The scale bytes of two peaks, each in its half of a register, and their inverses as bf16.
-struct ScalePair { u32 bytes, inverses; };
+// The scales of two peaks, each in its half of a register: their bytes, and their inverses as bf16.
+struct ScalePair {
+  u32 bytes, inverses;
+
+  DEVICE u8 byte(int half) const { return bytes >> 16 * half; }
+  DEVICE float inverse(int half) const { return __uint_as_float(half ? inverses & 0xFFFF0000 : inverses << 16); }
+};
 
 DEVICE ScalePair choose_scales(u32 peaks, bool rceil) {
   constexpr u32 BOTH = 0x00010001;
@@ -57,23 +62,25 @@ DEVICE ScalePair choose_scales(u32 peaks, bool rceil) {
   return {bytes | not_finite, (254 * BOTH - bytes) << 7 | not_finite};
 }
 
-DEVICE u32 twice(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
-
-// Values 2 * pair and the next, times two powers of two. What bf16 would round, e4m3 flushes to zero anyway.
+// Value j times a scale's inverse. What bf16 would round, e4m3 flushes to zero anyway.
 template <class T>
-DEVICE void scale_pair(const Eight<T>& x, int pair, u32 inverses, float& low, float& high) {
-  const u32 word = same<T, bf16> ? multiply_bf16_pairs(x.words[pair], inverses) : inverses;
-  low = __uint_as_float(word << 16), high = __uint_as_float(word & 0xFFFF0000);
-  if constexpr (!same<T, bf16>) low *= x[2 * pair], high *= x[2 * pair + 1];
+DEVICE float scaled(const Eight<T>& x, int j, float inverse) {
+  if constexpr (same<T, bf16>) return widened_product(x.words[j / 2], j % 2, inverse);
+  else return x[j] * inverse;
 }
 
-struct Exchange {
-  uint4 peaks[8][16];
-  u32 scales[TILE];
-};
+// Each of these finds a region's scales, and gives a thread the inverses for its eight lines.
 
-template <class T>
-DEVICE void row_peaks(const Patch<T>& patch, int lanes, u32 (&peaks)[4]) {
+// The lane with `bit` set keeps the second peaks, its neighbour the first, and each gets the other's.
+DEVICE u32 trade_peaks(u32 first, u32 second, int bit) {
+  const bool high = threadIdx.x & bit;
+  return larger_magnitudes(high ? second : first, __shfl_xor_sync(ALL_LANES, high ? first : second, bit));
+}
+
+// A lane chooses the scales of two rows, in its block of columns.
+template <Region REGION, class T>
+DEVICE void scale_rows(const Patch<T>& patch, bool rceil, u8 (&bytes)[TILE][4], float (&inverses)[8]) {
+  u32 pairs[4];
   UNROLL for (int pair = 0; pair < 4; ++pair) {
     u32 rows[2];
     UNROLL for (int i = 0; i < 2; ++i) {
@@ -81,49 +88,71 @@ DEVICE void row_peaks(const Patch<T>& patch, int lanes, u32 (&peaks)[4]) {
       rows[i] = larger_magnitudes(larger_magnitudes(peak_pair(x, 0), peak_pair(x, 1)),
                                   larger_magnitudes(peak_pair(x, 2), peak_pair(x, 3)));
     }
-    peaks[pair] = larger_magnitudes(__byte_perm(rows[0], rows[1], 0x5410), __byte_perm(rows[0], rows[1], 0x7632));
-    UNROLL for (int lane = 1; lane < lanes; lane *= 2)
-      peaks[pair] = larger_magnitudes(peaks[pair], __shfl_xor_sync(ALL_LANES, peaks[pair], lane));
+    pairs[pair] = larger_magnitudes(__byte_perm(rows[0], rows[1], 0x5410), __byte_perm(rows[0], rows[1], 0x7632));
   }
+  u32 peaks = trade_peaks(trade_peaks(pairs[0], pairs[1], 1), trade_peaks(pairs[2], pairs[3], 1), 2);
+  UNROLL for (int lane = 4; lane < 16 && REGION == Region::ROW; lane *= 2)
+    peaks = larger_magnitudes(peaks, __shfl_xor_sync(ALL_LANES, peaks, lane));
+  const ScalePair own = choose_scales(peaks, rceil);
+  UNROLL for (int i = 0; i < 2; ++i) bytes[patch_row() + threadIdx.x % 4 * 2 + i][patch_column() / 32] = own.byte(i);
+  UNROLL for (int i = 0; i < 8; ++i) inverses[i] = __shfl_sync(ALL_LANES, own.inverse(i % 2), i / 2, 4);
 }
 
 template <class T>
-DEVICE void own_column_peaks(const Patch<T>& patch, u32 (&peaks)[4]) {
+DEVICE uint4 column_peaks(const Patch<T>& patch) {
+  u32 peaks[4];
   UNROLL for (int pair = 0; pair < 4; ++pair) {
     peaks[pair] = peak_pair(patch[0], pair);
     UNROLL for (int row = 1; row < 8; ++row) peaks[pair] = larger_magnitudes(peaks[pair], peak_pair(patch[row], pair));
   }
+  return {peaks[0], peaks[1], peaks[2], peaks[3]};
 }
 
-// A warp holds 16 rows.
-template <class T>
-DEVICE void column_peaks(const Patch<T>& patch, int warps, Exchange& exchange, u32 (&peaks)[4]) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  own_column_peaks(patch, peaks);
-  UNROLL for (u32& pair : peaks) pair = larger_magnitudes(pair, __shfl_xor_sync(ALL_LANES, pair, 16));
-  if (lane < 16) exchange.peaks[warp][lane] = uint4{peaks[0], peaks[1], peaks[2], peaks[3]};
+// The line of a patch's column j. If SPLIT, its columns are two runs of four, half a tile apart.
+template <bool SPLIT>
+DEVICE u32 line_of(u32 first, u32 j) {
+  return SPLIT ? first / 2 + j / 4 * (TILE / 2) + j % 4 : first + j;
+}
+
+// A thread chooses the scales of two columns, in one block of rows. Padding keeps the blocks in different banks.
+template <Region REGION, bool SPLIT, class T>
+DEVICE void scale_columns(const Patch<T>& patch, bool rceil, u8 (&bytes)[TILE][4], float (&inverses)[8]) {
+  __shared__ __align__(16) u32 parts[4][4 * TILE / 2 + 8];
+  __shared__ __align__(16) float chosen[4][TILE + 8];
+  const u32 block = threadIdx.x % 4, pair = threadIdx.x / 4;
+  reinterpret_cast<uint4*>(parts[threadIdx.x / 64])[threadIdx.x % 64] = column_peaks(patch);
   __syncthreads();
-  UNROLL for (int other = 1; other < warps; ++other) {
-    const uint4 v = exchange.peaks[warp ^ other][lane % 16];
-    const u32 theirs[4] = {v.x, v.y, v.z, v.w};
-    UNROLL for (int pair = 0; pair < 4; ++pair) peaks[pair] = larger_magnitudes(peaks[pair], theirs[pair]);
+  u32 peaks = parts[block][pair];
+  UNROLL for (int i = 1; i < 4; ++i) peaks = larger_magnitudes(peaks, parts[block][i * TILE / 2 + pair]);
+  UNROLL for (int lane = 1; lane < 4 && REGION == Region::ROW; lane *= 2)
+    peaks = larger_magnitudes(peaks, __shfl_xor_sync(ALL_LANES, peaks, lane));
+  const ScalePair own = choose_scales(peaks, rceil);
+  UNROLL for (int i = 0; i < 2; ++i) bytes[line_of<SPLIT>(pair / 4 * 8, pair % 4 * 2) + i][block] = own.byte(i);
+  reinterpret_cast<float2*>(chosen[block])[pair] = float2{own.inverse(0), own.inverse(1)};
+  __syncthreads();
+  UNROLL for (int i = 0; i < 8; i += 4) {
+    const float4 v = *reinterpret_cast<const float4*>(&chosen[threadIdx.x / 64][patch_column() + i]);
+    inverses[i] = v.x, inverses[i + 1] = v.y, inverses[i + 2] = v.z, inverses[i + 3] = v.w;
   }
 }
 
+// Returns the scale's byte.
 template <class T>
-DEVICE u32 tile_peaks(const Patch<T>& patch, Exchange& exchange) {
-  u32 peaks[4];
-  own_column_peaks(patch, peaks);
-  const u32 pair = larger_magnitudes(larger_magnitudes(peaks[0], peaks[1]), larger_magnitudes(peaks[2], peaks[3]));
-  const u32 of_warp = __reduce_max_sync(ALL_LANES, max(pair & 0x7FFF, pair >> 16 & 0x7FFF));
-  if (threadIdx.x % 32 == 0) exchange.peaks[0][threadIdx.x / 32].x = of_warp;
+DEVICE u8 scale_tile(const Patch<T>& patch, bool rceil, float (&inverses)[8]) {
+  __shared__ u32 of_warps[TILE_THREADS / 32];
+  const uint4 peaks = column_peaks(patch);
+  const u32 pair = larger_magnitudes(larger_magnitudes(peaks.x, peaks.y), larger_magnitudes(peaks.z, peaks.w));
+  of_warps[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, max(pair & 0x7FFF, pair >> 16 & 0x7FFF));
   __syncthreads();
-  return twice(__reduce_max_sync(ALL_LANES, exchange.peaks[0][threadIdx.x % 8].x), 0);
+  const ScalePair scale = choose_scales(__reduce_max_sync(ALL_LANES, of_warps[threadIdx.x % 8]), rceil);
+  UNROLL for (float& inverse : inverses) inverse = scale.inverse(0);
+  return scale.byte(0);
 }
 
-DEVICE Exchange& shared_exchange() {
-  __shared__ Exchange exchange;
-  return exchange;
+template <bool TRANSPOSE>
+DEVICE u8 (&shared_scales())[TILE][4] {
+  __shared__ __align__(4) u8 bytes[TILE][4];
+  return bytes;
 }
 
 // Room to transpose a tile of codes. Eight codes at place p of line l lie at [l][p ^ l / 8], clear of bank conflicts.
@@ -132,15 +161,12 @@ DEVICE uint2 (&shared_codes())[TILE][16] {
   return codes;
 }
 
-// Quantizes the tile along its rows, or along its columns if TRANSPOSE. The whole block must call it.
-// If SPLIT, a patch's columns are two runs of four, half a tile apart.
+// Quantizes the tile along its rows, or along its columns if TRANSPOSE. The whole block must call it, and it is a
+// barrier. Two calls along rows need another between them, as the first may still be reading shared memory.
 template <Region REGION, bool TRANSPOSE, bool SPLIT = false, class T>
 DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil) {
   static_assert(TRANSPOSE || !SPLIT, "a row's codes must be in order");
   if constexpr (REGION != Region::NONE) {
-    Exchange& exchange = shared_exchange();
-    const u32 first_line = TRANSPOSE ? patch_column() : patch_row();
-    const u32 place = (TRANSPOSE ? patch_row() : patch_column()) / 8;
     // Either way, a thread stores eight lines from patch_row() on.
     u8* next = to.codes + patch_row() * to.pitch + patch_column();
     const int lines = patch_column() < to.depth ? to.lines - patch_row() : 0;
@@ -148,40 +174,32 @@ DEVICE void write_quantized(const Patch<T>& patch, const Target& to, bool rceil)
       if (i < lines) __stcs(reinterpret_cast<uint2*>(next), codes);  // leaves L2 to the inputs
       next += to.pitch;
     };
-    __syncthreads();  // an earlier call may still be reading shared memory
 
-    u32 peaks[4];
-    if constexpr (REGION == Region::TILE) peaks[0] = peaks[1] = peaks[2] = peaks[3] = tile_peaks(patch, exchange);
-    else if constexpr (TRANSPOSE) column_peaks(patch, REGION == Region::BLOCK ? 2 : 8, exchange, peaks);
-    else row_peaks(patch, REGION == Region::BLOCK ? 4 : 16, peaks);
+    auto& bytes = shared_scales<TRANSPOSE>();
+    float inverses[8];
+    u32 of_tile = 0;
+    if constexpr (REGION == Region::TILE) of_tile = scale_tile(patch, rceil, inverses);
+    else if constexpr (TRANSPOSE) scale_columns<REGION, SPLIT>(patch, rceil, bytes, inverses);
+    else scale_rows<REGION>(patch, rceil, bytes, inverses);
 
-    UNROLL for (int pair = 0; pair < 4; ++pair) {
-      const ScalePair scales = choose_scales(peaks[pair], rceil);
-      float v[2][8];
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const int half = j / 4, at = j % 4 * 2;
-        if constexpr (TRANSPOSE) scale_pair(patch[j], pair, scales.inverses, v[0][j], v[1][j]);
-        else scale_pair(patch[2 * pair + half], j % 4, twice(scales.inverses, half), v[half][at], v[half][at + 1]);
-      }
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const u32 line = (SPLIT ? first_line / 2 + pair / 2 * TILE / 2 + pair % 2 * 2 : first_line + 2 * pair) + half;
-        const float* x = v[half];
-        const uint2 codes{pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
-        if constexpr (TRANSPOSE) shared_codes()[line][place ^ (SPLIT ? line : first_line) / 8] = codes;
-        else store(2 * pair + half, codes);
-        if (place % 4 == pair) reinterpret_cast<u8*>(exchange.scales)[4 * line + place / 4] = scales.bytes >> 16 * half;
-      }
+    UNROLL for (int i = 0; i < 8; ++i) {
+      float x[8];
+      UNROLL for (int j = 0; j < 8; ++j) x[j] = scaled(patch[TRANSPOSE ? j : i], TRANSPOSE ? i : j, inverses[i]);
+      const uint2 codes{pack_e4m3(x[0], x[1], x[2], x[3]), pack_e4m3(x[4], x[5], x[6], x[7])};
+      const u32 line = line_of<SPLIT>(patch_column(), i);
+      if constexpr (TRANSPOSE) shared_codes()[line][threadIdx.x / 16 ^ (SPLIT ? line / 8 : threadIdx.x % 16)] = codes;
+      else store(i, codes);
     }
     __syncthreads();
 
     if constexpr (TRANSPOSE) {
-      UNROLL for (int i = 0; i < 8; ++i) store(i, shared_codes()[patch_row() + i][place ^ first_line / 8]);
+      UNROLL for (int i = 0; i < 8; ++i) store(i, shared_codes()[patch_row() + i][threadIdx.x / 16 ^ threadIdx.x % 16]);
     }
     if (threadIdx.x < TILE) {
       const int line = threadIdx.x / 4 + threadIdx.x % 4 * 32;
       if (!to.scale_pitch || line < to.lines)
         *reinterpret_cast<u32*>(to.scales + (to.scale_pitch ? line * to.scale_pitch : 4 * threadIdx.x)) =
-            exchange.scales[line];
+            REGION == Region::TILE ? of_tile * 0x01010101 : *reinterpret_cast<const u32*>(bytes[line]);
     }
   }
 }
@@ -200,5 +218,5 @@ DEVICE void load_patch(Patch<T>& patch, const T* corner, i64 row_stride, i64 col
 template <class T>
 constexpr int resident_blocks(int patches) {
   const int words = patches * 16 * sizeof(T);
-  return words <= 32 ? 4 : words <= 96 ? 2 : 1;
+  return words <= 32 ? 5 : words <= 96 ? 2 : 1;
 }

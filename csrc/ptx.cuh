@@ -50,10 +50,22 @@ DEVICE u32 larger_magnitudes(u32 a, u32 b) {
   return word;
 }
 
-DEVICE u32 multiply_bf16_pairs(u32 a, u32 b) {
-  u32 pair;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
+// One bf16 of a pair times a power of two, rounded to bf16, in one instruction: the product lands in the high half of
+// the word, and +0 in the low one. blockIdx.z is 0, and keeps ptxas from copying the addend for each use.
+DEVICE float widened_product(u32 pair, int half, float power) {
+  const u32 factor = __float_as_uint(power), zeros = 0x80000000 + blockIdx.z;
+  u32 word;
+  if (half == 0)  // unpacked inside the asm, where ptxas folds it into the instruction's operand
+    asm("{.reg .b16 low, high; .reg .b32 both; mov.b32 {low, high}, %1; mov.b32 both, {low, low};"
+        " fma.rn.bf16x2 %0, both, %2, %3;}"
+        : "=r"(word)
+        : "r"(pair), "r"(factor), "r"(zeros));
+  else
+    asm("{.reg .b16 low, high; .reg .b32 both; mov.b32 {low, high}, %1; mov.b32 both, {high, high};"
+        " fma.rn.bf16x2 %0, both, %2, %3;}"
+        : "=r"(word)
+        : "r"(pair), "r"(factor), "r"(zeros));
+  return __uint_as_float(word);
 }
 
 DEVICE float fast_exp2(float x) {

@@ -76,7 +76,7 @@ DEVICE void convert_tile(Ring<HALVES>& ring, Outbox& outbox, int warp, bool rcei
     scale = scale_for(__reduce_max_sync(ALL_LANES, load_shared_word(outbox.amaxes() + lane % MATH_WARPS * 4)), rceil);
   }
   u32 codes[4][4];
-  UNROLL for (int k = 0; k < 4; ++k) fragments[k].to_codes(codes[k], scale.inverses);
+  UNROLL for (int k = 0; k < 4; ++k) fragments[k].to_codes(codes[k], scale.inverse(0));
 
   barrier_wait(outbox.empty(), ++outbox.turn % 2);
   const u32 row = 16 * warp + column_in_warp<NEIGHBOURS<W, TRANSPOSED>>(lane / 8 % 2, lane % 8);

@@ -17,18 +17,19 @@ DEVICE uint2 load_codes(const e4m3* from, i64 stride, int count) {
 template <bool VECTOR, class In>
 DEVICE void load_tokens(Patch<typename Held<In>::Type>& patch, const In* x, i64 row_stride, i64 column_stride,
                         const u8* scales, const int* gather, Chunk chunk, int tile, int width) {
-  const int column = tile * TILE + patch_column(), rows = chunk.rows - patch_row();
-  u32 tokens[8];
+  const int column = tile * TILE + patch_column(), rows = column < width ? chunk.rows - patch_row() : 0;
+  const int own = patch_row() + threadIdx.x % 8, row = chunk.first_row + own;
+  const u32 own_token = gather && own < chunk.rows ? gather[row] : row;
+  const u8* first = reinterpret_cast<const u8*>(x + column * (VECTOR ? 1 : column_stride));
+  u64 pitch = row_stride * sizeof(In);
+  asm("" : "+l"(pitch), "+l"(first));  // or each row's address is worked out in elements, and then in bytes
   UNROLL for (int i = 0; i < 8; ++i) {
-    const int row = chunk.first_row + patch_row() + i;
-    tokens[i] = gather && i < rows ? gather[row] : row;
-  }
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const In* from = x + tokens[i] * row_stride + column * (VECTOR ? 1 : column_stride);
-    const int count = i < rows ? width - column : 0;
+    const u32 token = __shfl_sync(ALL_LANES, own_token, i, 8);
+    const In* from = reinterpret_cast<const In*>(first + token * pitch);
+    const int count = i >= rows ? 0 : VECTOR ? 8 : width - column;
     if constexpr (same<In, e4m3>) {
       const uint2 codes = count > 0 ? load_codes<VECTOR>(from, column_stride, count) : uint2{};
-      patch[i] = dequantize<float>(codes, count > 0 ? scales[i64(tokens[i]) * ceil_div(width, 32) + column / 32] : 0);
+      patch[i] = dequantize<float>(codes, count > 0 ? scales[i64(token) * ceil_div(width, 32) + column / 32] : 0);
     } else {
       patch[i] = Eight<In>::template load<VECTOR>(from, column_stride, count);
     }
