@@ -1,12 +1,18 @@
-// Writing a warp's part of a GEMM tile: 16 rows, and 128 columns for each set of 64 sums.
+// Writing a GEMM tile. A math warp has 16 rows of it, and 128 columns for each set of 64 sums.
 #pragma once
 #include "gemm.cuh"
 
 // Which dimension of the result is contiguous and aligned, so that TMA can write it.
 enum class Store { ROWS, COLUMNS, STRIDED };
 
-constexpr int PIECE_BYTES = 2048;  // what a warp hands to TMA at once
-constexpr int BUFFERS = 4, STAGING_BYTES = BUFFERS * PIECE_BYTES;  // of one warp
+constexpr int PIECE_ROWS = 64, PIECE_BYTES = PIECE_ROWS * 128;  // what TMA stores at once
+constexpr int BUFFERS = 4;                                      // of one warpgroup
+
+// If PAIRED, a wide tile has the same 128 columns of either half of the result.
+template <bool PAIRED>
+DEVICE int result_column(u32 column, u32 n) {
+  return PAIRED ? column / (2 * TILE) * TILE + column / TILE % 2 * (n / 2) + column % TILE : column;
+}
 
 template <class Out>
 struct Result {
@@ -36,10 +42,11 @@ DEVICE void store_strided(const float (&sum)[HALVES][64], const Result<Out>& out
   }
 }
 
-// Lays the sums from `first` on out as one piece: 16 rows of 128 bytes, or for COLUMNS 64 columns of 32 bytes.
+// Lays the sums from `first` on out in a piece, which is 64 rows of 128 bytes, or for COLUMNS 64 columns.
 template <Store STORE, class Out>
-DEVICE void stage_piece(const float (&sum)[64], int first, u32 piece) {
+DEVICE void stage_piece(const float (&sum)[64], int first, u32 piece, u32 warp) {
   const u32 lane = threadIdx.x % 32;
+  if constexpr (STORE == Store::ROWS) piece += warp % 4 * 16 * 128;
   UNROLL for (int q = 0; q < 4; ++q) {
     if constexpr (same<Out, float>) {
       UNROLL for (int i = first + 4 * q; i < first + 4 * q + 4; i += 2)
@@ -48,72 +55,58 @@ DEVICE void stage_piece(const float (&sum)[64], int first, u32 piece) {
       u32 matrices[4];
       UNROLL for (int u = 0; u < 4; ++u)
         matrices[u] = pack<Out>(sum[first + 8 * q + 2 * u], sum[first + 8 * q + 2 * u + 1]);
-      const u32 offset = STORE == Store::ROWS ? swizzled(lane % 16, 2 * q + lane / 16)
-                                              : (16 * q + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16;
-      store_matrices<STORE == Store::COLUMNS>(piece + offset, matrices);
+      const u32 address = STORE == Store::ROWS
+                              ? (piece + swizzled(lane % 16, lane / 16)) ^ swizzled(0, 2 * q)
+                              : piece + swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2) + q * 16 * 128;
+      store_matrices<STORE == Store::COLUMNS>(address, matrices);
     }
   }
 }
 
-// A group may end within the warp's rows, and TMA would write on into the next group's.
-template <class Out>
-DEVICE void copy_some_rows(u32 piece, const Result<Out>& out, Place at, int column) {
-  const u32 lane = threadIdx.x % 32, own_column = column + lane % 8 * (16 / sizeof(Out));
-  _Pragma("unroll 1") for (u32 row = lane / 8; row < at.rows && own_column < out.columns; row += 4)
-    *reinterpret_cast<uint4*>(out.data + u64(at.row + row) * u32(out.columns) + own_column) =
-        load_shared_vector(piece + swizzled(row, lane % 8));
-}
+// Where sums wait to be sent. A warpgroup and the sending warp pass its part back and forth.
+struct Staging {
+  static constexpr int PART = BUFFERS * PIECE_BYTES, BARRIERS = 2 * PART, BYTES = BARRIERS + 32;
 
-// Sends a warp's sums out through shared memory that is its alone. TMA clips at the result's edges;
-// RAGGED rows may end elsewhere.
-//
-// A tile's stores in one burst would hold up the next tile's loads, so they wait here, and leave one at a time.
-template <class Out, Store STORE, bool ACCUMULATE, bool RAGGED, int HALVES, Stay STAY>
+  u32 base;
+
+  DEVICE u32 piece(int warpgroup, int index) const { return base + warpgroup * PART + index * PIECE_BYTES; }
+  DEVICE u32 staged(int warpgroup) const { return base + BARRIERS + 16 * warpgroup; }
+  DEVICE u32 sent(int warpgroup) const { return staged(warpgroup) + 8; }
+
+  DEVICE void init(int readers) const {
+    UNROLL for (int i = 0; i < 2; ++i) barrier_init(staged(i), 4), barrier_init(sent(i), readers);
+  }
+};
+
+// A warpgroup's pieces of a tile pass through its buffers in rounds.
+template <class Out, int HALVES>
+struct Pieces {
+  static constexpr int PER_HALF = sizeof(Out), COUNT = HALVES * PER_HALF, ROUND = BUFFERS < COUNT ? BUFFERS : COUNT;
+  static constexpr int COLUMNS = TILE / PER_HALF;
+};
+
+// A math warp's side.
+template <class Out, Store STORE, bool ACCUMULATE, int HALVES>
 struct Writer {
-  static constexpr int PER_HALF = sizeof(Out), PIECES = HALVES * PER_HALF, ROUND = BUFFERS < PIECES ? BUFFERS : PIECES;
-  static constexpr int PIECE_COLUMNS = TILE / PER_HALF;
+  using Each = Pieces<Out, HALVES>;
+  static constexpr bool STAGES = STORE != Store::STRIDED;
 
   Result<Out> out;
-  u32 staging;
-  Place next{};
-  int waiting = 0;
+  Staging staging;
+  int warp;
+  u32 parity = 0;
 
-  DEVICE void send_one() {
-    if (STORE == Store::STRIDED || !waiting) return;
-    const u32 piece = staging + (ROUND - waiting) * PIECE_BYTES;
-    if (elect_one()) {
-      const int x = STORE == Store::ROWS ? next.column : next.row, y = STORE == Store::ROWS ? next.row : next.column;
-      store_box<ACCUMULATE, STAY>(piece, out.map, x, y, next.batch);
-      commit_stores();
-    }
-    --waiting, next.column += PIECE_COLUMNS;
+  DEVICE void stage(const float (&sum)[64], int half) {
+    const int first = half * Each::PER_HALF % Each::ROUND;
+    if (first == 0) barrier_wait(staging.sent(warp / 4), parity ^= 1);
+    UNROLL for (int i = 0; i < Each::PER_HALF; ++i)
+      stage_piece<STORE, Out>(sum, i * 64 / Each::PER_HALF, staging.piece(warp / 4, first + i), warp);
+    if (first + Each::PER_HALF == Each::ROUND) barrier_arrive_once(staging.staged(warp / 4));
   }
 
-  DEVICE void send_all() {
-    _Pragma("unroll 1") while (waiting) send_one();
-  }
-
-  // Afterwards, the shared memory is free.
-  DEVICE void finish() {
-    send_all();
-    wait_for_stores();
-    __syncwarp();
-  }
-
+  // The place counts only for sums that are not staged.
   DEVICE void write(const float (&sum)[HALVES][64], Place at) {
-    if constexpr (STORE == Store::STRIDED) return store_strided<ACCUMULATE>(sum, out, at);
-    UNROLL for (int first = 0; first < PIECES; first += ROUND, at.column += ROUND * PIECE_COLUMNS) {
-      finish();
-      UNROLL for (int p = first; p < first + ROUND; ++p)
-        stage_piece<STORE, Out>(sum[p / PER_HALF], p % PER_HALF * (64 / PER_HALF), staging + p % ROUND * PIECE_BYTES);
-      publish_box();
-      __syncwarp();
-      if (RAGGED && at.rows < 16) {
-        _Pragma("unroll 1") for (int p = 0; p < ROUND; ++p)
-          copy_some_rows(staging + p * PIECE_BYTES, out, at, at.column + p * PIECE_COLUMNS);
-      } else {
-        next = at, waiting = ROUND;
-      }
-    }
+    if constexpr (STAGES) UNROLL for (int half = 0; half < HALVES; ++half) stage(sum[half], half);
+    else store_strided<ACCUMULATE>(sum, out, at);
   }
 };

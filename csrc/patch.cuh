@@ -218,5 +218,5 @@ DEVICE void load_patch(Patch<T>& patch, const T* corner, i64 row_stride, i64 col
 template <class T>
 constexpr int resident_blocks(int patches) {
   const int words = patches * 16 * sizeof(T);
-  return words <= 32 ? 5 : words <= 96 ? 2 : 1;
+  return words <= 32 ? (same<T, bf16> ? 5 : 4) : words <= 96 ? 2 : 1;
 }

@@ -141,6 +141,11 @@ DEVICE void store_shared_word(u32 address, u32 word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+DEVICE void store_shared_vector(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 DEVICE void store_shared_pair(u32 address, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
 }
@@ -203,6 +208,14 @@ DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// For a whole warp. A branch in its place can make ptxas take the loop around it for divergent.
+DEVICE void barrier_arrive_once(u32 barrier) {
+  __syncwarp();
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier),
+               "r"(threadIdx.x % 32)
+               : "memory");
+}
+
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -215,6 +228,13 @@ DEVICE u32 in_block(u32 address, u32 rank) {
 
 DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+
+// For a barrier from `in_block`, and without a branch.
+DEVICE void barrier_arrive_in_cluster(u32 barrier, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
+               "r"(int(wanted))
+               : "memory");
 }
 
 DEVICE void barrier_arrive_expecting_in_block(u32 barrier, u32 bytes, u32 rank) {

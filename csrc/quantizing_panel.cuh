@@ -4,7 +4,7 @@
 // and another announces to the whole GPU how many are written.
 #pragma once
 #include "converting_weights.cuh"
-#include "gemm_pipeline.cuh"
+#include "gemm_load.cuh"
 
 constexpr int HALVES = 2, PANEL = HALVES * TILE;
 
@@ -34,19 +34,22 @@ struct Outbox {
 template <class W>
 constexpr int STAGES_A_TILE = sizeof(W) == 4 ? 2 : 1;
 
+// `column` is in the weights, and the panel's own in the operand.
 template <class W, bool TRANSPOSED>
-DEVICE void load_panel(Ring<HALVES>& ring, const Tiles& tiles, const TensorMap& w, const Tile& panel, int steps) {
+DEVICE void load_panel(Ring<HALVES>& ring, const Tiles& tiles, const TensorMap& w, const Tile& panel, int column,
+                       int steps) {
   constexpr int PARTS = STAGES_A_TILE<W>, BOXES = sizeof(W) / PARTS;
   _Pragma("unroll 1") for (int part = 0; part < steps * PARTS; ++part, ring.advance()) {
     if (part == max(0, steps * PARTS - Tiles::NOTICE)) tiles.ask_for_next();
-    const int depth = part / PARTS * TILE, along = TRANSPOSED ? panel.column : depth;
+    const int depth = part / PARTS * TILE, along = TRANSPOSED ? column : depth;
     ring.wait_until_empty();
     __syncwarp();
     if (elect_one()) {
-      barrier_arrive_expecting(ring.full(), BOXES * TILE_BYTES);
       UNROLL for (int box = 0; box < BOXES; ++box)
         load_box<Stay::BRIEFLY>(ring.a() + box * TILE_BYTES, w, along * sizeof(W) + (part % PARTS * BOXES + box) * 128,
-                      TRANSPOSED ? depth : panel.column, panel.group, ring.full());
+                      TRANSPOSED ? depth : column, panel.group, ring.full());
+      if (part == 0) ring.write_label(place_of(panel)), ring.write_marks(FRESH, FRESH);
+      barrier_arrive_expecting(ring.full(), BOXES * TILE_BYTES);
     }
   }
 }
@@ -83,8 +86,7 @@ DEVICE void convert_tile(Ring<HALVES>& ring, Outbox& outbox, int warp, bool rcei
   UNROLL for (int k = 0; k < 4; ++k)
     store_matrices<false>((outbox.codes() + swizzled(row, lane / 16)) ^ swizzled(0, 2 * k), codes[k]);
   if (threadIdx.x == 0) store_shared_word(outbox.scale(), scale.bytes);
-  __syncwarp();
-  if (lane == 0) barrier_arrive(outbox.full());
+  barrier_arrive_once(outbox.full());
   if constexpr (same<W, e4m3>) release();
 }
 
@@ -95,18 +97,18 @@ DEVICE void store_scale(u8* scales, u32 byte) {
 
 template <class W>
 DEVICE void store_panel(Outbox& outbox, const TensorMap& codes, u8* scales, const TileScales& stored, const Tile& panel,
-                        int n, int steps) {
+                        int column, int n, int steps) {
   const int lane = threadIdx.x % 32;
   const bool inside = panel.column < n;
-  scales += (i64(panel.group) * ceil_div(n, TILE) + panel.column / TILE) * steps * TILE_SCALES;
+  scales += (i64(panel.first_batch) * ceil_div(n, TILE) + panel.column / TILE) * steps * TILE_SCALES;
   _Pragma("unroll 1") for (int step = lane; same<W, e4m3> && inside && step < steps; step += 32)
-    store_scale(scales + step * TILE_SCALES, stored.bytes[stored.place(panel.group, panel.column, step)]);
+    store_scale(scales + step * TILE_SCALES, stored.bytes[stored.place(panel.group, column, step)]);
   __syncwarp();
   if (lane == 0) {
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
       barrier_wait(outbox.full(), outbox.turn++ % 2);
       publish_box();
-      store_box<false>(outbox.codes(), codes, step * TILE, panel.column, panel.group);
+      store_box<false>(outbox.codes(), codes, step * TILE, panel.column, panel.first_batch);
       commit_stores();
       if (!same<W, e4m3> && inside) store_scale(scales + step * TILE_SCALES, load_shared_byte(outbox.scale()));
       complete_stores();
@@ -117,7 +119,7 @@ DEVICE void store_panel(Outbox& outbox, const TensorMap& codes, u8* scales, cons
   __syncwarp();
 }
 
-// It has a warp of its own, since an announcement takes longer than a tile. Announcing every step is slower.
+// Not by the storing warp, since an announcement takes longer than a tile. Announcing every step is slower.
 DEVICE void announce_panel(Outbox& outbox, u32* flag, u32 steps) {
   constexpr u32 AT_ONCE = 4;
   for (u32 announced = 0; announced < steps && threadIdx.x % 32 == 0;) {
@@ -139,7 +141,9 @@ DEVICE void watch_panel(Outbox& outbox, const u32* flags, u32 steps) {
   outbox.turn += steps;
 }
 
+DEVICE bool is_readable(const Outbox& outbox) { return announced_in_block(outbox.readable()) != outbox.turn; }
+
 DEVICE void wait_until_readable(Outbox& outbox) {
-  while (announced_in_block(outbox.readable()) == outbox.turn) {}
+  while (!is_readable(outbox)) {}
   ++outbox.turn;
 }

@@ -6,12 +6,14 @@ from moe_mx.kernels.operands import Groups, StoredWeights
 
 ADDRESSABLE = "weights and a result in aligned rows"
 FEW_ROWS = "few rows for each expert"
-TRAITS = (ADDRESSABLE, FEW_ROWS)
+LONG_TILES = "many rows for each expert, and weights to convert that are at least 2048 deep"
+TRAITS = (ADDRESSABLE, FEW_ROWS, LONG_TILES)
 
 # The mean rows of an expert up to which converting weights on each pass over them is faster than converting them once.
 MOST_ROWS = 704
 MOST_ROWS_IF_SHALLOW, SHALLOW = 512, 2048  # 16-bit weights of little depth, whose converting the products hide best
 MOST_ROWS_IF_READY = 64
+LEAST_DEPTH_TO_ACTIVATE = 2048  # a tile's products then outlast the activation of the one before
 
 
 def is_transposed(w: Tensor) -> bool:
@@ -38,3 +40,8 @@ def traits_of(w: StoredWeights, groups: Groups, out: Tensor) -> tuple[str, ...]:
     most = MOST_ROWS_IF_READY if is_ready(w) else MOST_ROWS_IF_SHALLOW if shallow else MOST_ROWS
     holds = {ADDRESSABLE: _addressable(w.values, out), FEW_ROWS: groups.rows <= most * groups.num_groups}
     return tuple(trait for trait, true in holds.items() if true)
+
+
+def hides_activation(w: StoredWeights, traits: tuple[str, ...]) -> bool:
+    """Whether `LONG_TILES` holds, given the weights' other traits."""
+    return FEW_ROWS not in traits and not is_ready(w) and w.values.shape[2] >= LEAST_DEPTH_TO_ACTIVATE

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import costs, matrices
-from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.activations import SWIGLU, Activation
 from moe_mx.kernels.matrices import Matrix
 from moe_mx.kernels.operands import (
+    TILE,
     ActivationGradients,
     Groups,
     Operand,
@@ -28,7 +29,9 @@ RCEIL_OR_FLOOR = "rceil or floor scales"
 PLAIN_BF16 = "a bf16 result 16n wide, without bias, of at most 1024 groups and at least as many rows"
 POWERS_OF_TWO = "weights' scales that are powers of two"
 FLOAT_SCALES = "weights' scales in float32"
-TRAITS = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, *costs.TRAITS, *matrices.TRAITS)
+SWIGLU_IN_TILES = "plain SwiGLU on 16-bit halves whose width is a multiple of 128, with a scale for each row"
+TRAITS: tuple[str, ...] = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, SWIGLU_IN_TILES)
+TRAITS += (*costs.TRAITS, *matrices.TRAITS)
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
@@ -38,6 +41,12 @@ def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str
 def _product(op: str, a: Operand, b: Operand, backend: str, *traits: str) -> Request:
     shared = a.region is not Region.BLOCK and b.region is Region.TILE
     return _request(op, a.codes, backend, "e4m3", traits=(SHARED, *traits) if shared else traits)
+
+
+def _on_weights(op: str, a: Operand, w: StoredWeights, groups: Groups, out: Tensor, backend: str) -> Request:
+    kind = FLOAT_SCALES if w.scales is not None and w.scales.dtype == torch.float32 else POWERS_OF_TWO
+    traits = (kind, *[SHARED] * (a.region is not Region.BLOCK), *costs.traits_of(w, groups, out))
+    return _request(op, out, backend, FORMAT_OF.get(w.values.dtype, "e4m3"), traits=traits)
 
 
 def _activation(op: str, h: Tensor, activation: Activation, backend: str) -> Request:
@@ -112,10 +121,29 @@ def weights_gemm(
 
     Floats are quantized as `quantize_weights` would: by blocks if `a` is, and else by tiles.
     """
-    kind = FLOAT_SCALES if w.scales is not None and w.scales.dtype == torch.float32 else POWERS_OF_TWO
-    traits = (kind, *[SHARED] * (a.region is not Region.BLOCK), *costs.traits_of(w, groups, out))
-    request = _request("weights_gemm", out, backend, FORMAT_OF.get(w.values.dtype, "e4m3"), traits=traits)
-    dispatch(request, a, w, rounding, groups, bias, out, backend)
+    dispatch(_on_weights("weights_gemm", a, w, groups, out, backend), a, w, rounding, groups, bias, out, backend)
+
+
+def activated_gemm(
+    a: Operand,
+    w: StoredWeights,
+    rounding: str,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation,
+    weights: RowWeights,
+    backend: str,
+) -> Operand:
+    """`weights_gemm`, and then `activate` of its `out`, in a's region."""
+    request = _on_weights("activated_gemm", a, w, groups, out, backend)
+    in_tiles = a.region is Region.ROW and out.element_size() == 2 and out.shape[1] % (2 * TILE) == 0
+    holds = {
+        SWIGLU_IN_TILES: activation == SWIGLU and in_tiles,
+        costs.LONG_TILES: costs.hides_activation(w, request.traits),
+    }
+    request = request._replace(traits=(*request.traits, *(trait for trait, true in holds.items() if true)))
+    return dispatch(request, a, w, rounding, groups, bias, out, activation, weights, backend)
 
 
 def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights, backend: str) -> None:

@@ -277,6 +277,18 @@ def activate(
     return inputs | {"region": region, "rounding": rounding}
 
 
+def activated_gemm(
+    activation: Activation = SWIGLU,
+    sizes: Sequence[int] = (1100, 0, 500),
+    depth: int = 2048,
+    width: int = 128,
+    weights: str = "by slot",
+    **options: Any,
+) -> Arguments:
+    args = weights_gemm(sizes=sizes, depth=depth, cols=activation.parts * width, **options)
+    return args | {"activation": activation, "weights": _row_weights(args["groups"], weights)}
+
+
 def activate_backward(
     regions: Sequence[Region | None] = (Region.ROW, *SHARED), sums: bool = False, **options: Any
 ) -> Arguments:
@@ -345,6 +357,7 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     "route": [route],
     "combine": [combine],
     "activate": [activate, partial(activate, Region.BLOCK, CLAMPED)],
+    "activated_gemm": [activated_gemm],
     "activate_backward": [
         activate_backward,
         partial(activate_backward, (Region.BLOCK, *STRICT), sums=True, activation=CLAMPED),

@@ -62,6 +62,7 @@ class Kernel:
     proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
     samples: Collection[Callable[[], Any]] = ()  # what its first-use check runs beside its operation's own samples
     replayable: bool = False  # it reports each of its launches to `current_trace`, so a launch plan may replace it
+    fuses: Collection[str] = ()  # operations that it does without calling them, and so without a user's kernels
 
     def misfit(self, request: Request) -> str | None:
         """Why this kernel is not meant for the request, or None if it is."""
@@ -75,6 +76,9 @@ class Kernel:
             return f"takes {', '.join(self.formats)}, not {', '.join(request.formats)}"
         if lacking := [trait for trait in self.needs if trait not in request.traits]:
             return f"needs {' and '.join(lacking)}"
+        users = (kernel for kernel in list(_kernels.values()) if kernel.op in self.fuses and kernel.backend == "user")
+        if request.backend == "auto" and (bypassed := next(users, None)):
+            return f"would bypass {bypassed.name}"
         return None
 
     def obstacle(self, request: Request) -> str | None:

@@ -18,7 +18,7 @@ from moe_mx.kernels.reference.quantize import dequantize
 from moe_mx.kernels.registry import DRY_RUN, GLUE, DryRun, Kernel, KernelUnavailable, Request, arch_of
 
 # These sum in an order of their own, and FP8 tensor cores keep about 14 bits. The rest must match bit for bit.
-PRODUCTS = ("grouped_gemm", "weights_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")
+PRODUCTS = ("grouped_gemm", "weights_gemm", "activated_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")
 SUMS = (
     *PRODUCTS,
     "group_sums",
@@ -47,7 +47,7 @@ def _copy(x: Tensor, device: torch.device) -> Tensor:
 def _run(op: str, args: Arguments, device: torch.device, backend: str) -> Any:
     args = tree_map_only(Tensor, lambda x: _copy(x, device), args)
     result = getattr(ops, op)(**args, backend=backend)
-    return tree_map_only(Tensor, Tensor.cpu, args.get("out", result))
+    return tree_map_only(Tensor, Tensor.cpu, (args.get("out"), result))
 
 
 def _require(condition: Tensor | bool, problem: str) -> None:
@@ -121,9 +121,14 @@ def request_for(op: str, args: Arguments, arch: str) -> Request:
 
 def compare(kernel: Kernel, args: Arguments, device: torch.device) -> None:
     """Raises `Mismatch` unless the kernel, run on `device`, agrees with the reference."""
-    expected = _run(kernel.op, args, torch.device("cpu"), "torch")
-    actual = _run(kernel.op, args, device, kernel.backend if GLUE in kernel.tags else kernel.name)
-    _compare(kernel.op, actual, expected, args.get("groups"))
+    right_out, right = _run(kernel.op, args, torch.device("cpu"), "torch")
+    out, result = _run(kernel.op, args, device, kernel.backend if GLUE in kernel.tags else kernel.name)
+    groups = args.get("groups")
+    _compare(kernel.op, *((result, right) if out is None else (out, right_out)), groups)
+    if kernel.op == "activated_gemm":  # of its own sums, whose last bits may differ from the reference's
+        region, rounding = args["a"].region, args["rounding"]
+        right = ops.activate(out, args["activation"], args["weights"], args["groups"], region, rounding, "torch")
+        _compare("activate", result, right, groups)
 
 
 @contextlib.contextmanager

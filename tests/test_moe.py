@@ -108,4 +108,4 @@ def test_reuse_weights_quantizes_each_orientation_once(device, monkeypatch):
         assert len(calls) == 6
     with registry.watching(lambda request, args, result: outside.append(request.op)):
         run_layer(layer, *inputs)
-    assert outside.count("weights_gemm") == 4  # each reads the master weights
+    assert (outside.count("activated_gemm"), outside.count("weights_gemm")) == (1, 3)  # each reads the master weights

@@ -4,18 +4,21 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import costs, ops
+from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.cuda import gemm, tiling
-from moe_mx.kernels.cuda.common import cuda_kernel
+from moe_mx.kernels.cuda.common import cuda_kernel, parts
 from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, ceil_div
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights, ceil_div
 from moe_mx.kernels.registry import SHARED
 
 CONVERTING_GEMM = Entry("converting.cu", "converting_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
 QUANTIZING_GEMM = Entry("quantizing.cu", "quantizing_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
+SWIGLU_GEMM = QUANTIZING_GEMM._replace(threads=gemm.GEMM.threads + 128)
 CLEAR = Entry("gemm_setup.cu", "clear", 256)
 PLACE_SCALES = Entry("gemm_setup.cu", "place_scales", 256)
 
 NEEDS = (SHARED, costs.ADDRESSABLE)
+FLAGS = 3  # of a panel, as in csrc/quantizing.cu
 
 
 def _source(w: StoredWeights) -> tuple[bool, TensorMap, tuple[int, ...]]:
@@ -58,6 +61,36 @@ def weights_gemm(
     )
 
 
+def _multiply_once(
+    a: Operand,
+    w: StoredWeights,
+    rounding: str,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    weights: RowWeights,
+    activated: Operand | None,
+) -> None:
+    (m, n), count, x = out.shape, groups.num_groups, gemm.scaled(a)
+    transposed, source, scale_strides = _source(w)
+    b = Operand.empty(count, n, w.values.shape[2], Region.TILE, out.device)
+    flags, steps = groups.tickets.new_empty(count * ceil_div(n, 2 * TILE) * FLAGS), a.codes.shape[1] // TILE
+    blocks, band = tiling.usable_multiprocessors(out.device) // 2 * 2, tiling.band_of(n, 2)
+    lead = tiling.lead_of(steps, blocks, band)
+    launch(CLEAR, (), out, ceil_div(len(flags), CLEAR.threads), flags, len(flags))
+    launch(
+        SWIGLU_GEMM if activated else QUANTIZING_GEMM,
+        (w.values.dtype, transposed, out.dtype, activated is not None),
+        out,
+        blocks,
+        *(x.tensor_map(TILE), source, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, gemm.PIECE_ROWS)),
+        *(x.scales, b.scales, flags, w.scales, *scale_strides),
+        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias, out),
+        *(count, m, n, steps, band, lead, *tiling.slots_of(groups, n, blocks, band, lead), int(rounding == "rceil")),
+        *(*weights, *parts(activated)),
+    )
+
+
 @cuda_kernel("weights_gemm", needs=(*NEEDS, ops.POWERS_OF_TWO))
 def weights_gemm_once(
     a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
@@ -67,21 +100,27 @@ def weights_gemm_once(
         return
     if w.scales is not None and costs.is_ready(w):
         gemm.multiply(gemm.scaled(a), gemm.Factor(w.values, _placed(w.scales)), groups, bias, out, False)
-        return
-    (m, n), count, x = out.shape, groups.num_groups, gemm.scaled(a)
-    transposed, weights, scale_strides = _source(w)
-    b = Operand.empty(count, n, w.values.shape[2], Region.TILE, out.device)
-    halves, steps = 2 * count * ceil_div(n, 2 * TILE), a.codes.shape[1] // TILE
-    flags, blocks = groups.tickets.new_empty(halves), tiling.usable_multiprocessors(out.device) // 2 * 2
-    band = tiling.band_of(n, 2)
-    launch(CLEAR, (), out, ceil_div(halves, CLEAR.threads), flags, halves)
-    launch(
-        QUANTIZING_GEMM,
-        (w.values.dtype, transposed, out.dtype),
-        out,
-        blocks,
-        *(x.tensor_map(TILE), weights, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, 16)),
-        *(x.scales, b.scales, flags, w.scales, *scale_strides),
-        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias, out),
-        *(count, m, n, steps, band, tiling.lead_of(steps, blocks, band), int(rounding == "rceil")),
-    )
+    else:
+        _multiply_once(a, w, rounding, groups, bias, out, RowWeights(), None)
+
+
+@cuda_kernel(
+    "activated_gemm",
+    needs=(*NEEDS, ops.POWERS_OF_TWO, ops.SWIGLU_IN_TILES, costs.LONG_TILES),
+    fuses=("weights_gemm", "activate"),
+)
+def swiglu_gemm(
+    a: Operand,
+    w: StoredWeights,
+    rounding: str,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation,
+    weights: RowWeights,
+    backend: str,
+) -> Operand:
+    """`weights_gemm_once`, with four more warps that activate each tile while the next is multiplied."""
+    activated = Operand.empty_rowwise(groups, out.shape[1] // 2, a.region)
+    _multiply_once(a, w, rounding, groups, bias, out, weights, activated)
+    return activated

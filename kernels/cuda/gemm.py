@@ -16,6 +16,8 @@ GEMM = Entry("gemm.cu", "gemm", 384, 227 * 1024)
 EXPAND = Entry("widen.cu", "expand", TILE_THREADS)
 TRANSPOSE_CHUNKS = Entry("widen.cu", "transpose_chunks", TILE_THREADS)
 
+PIECE_ROWS = 64  # as in csrc/gemm_store.cuh
+
 
 class Store(Enum):
     """As in csrc/gemm_store.cuh."""
@@ -56,9 +58,13 @@ def _result_map(out: Tensor, strides: tuple[int, ...], accumulate: bool) -> tupl
     batch_bytes, row_bytes, column_bytes = (stride * size for stride in strides)
     if _in_sixteens(address, batch_bytes) and (size == 4 or not accumulate):
         if column_bytes == size and _in_sixteens(row_bytes, n * size):
-            return Store.ROWS, TensorMap(address, out.dtype, (n, m, batch), (row_bytes, batch_bytes), (128 // size, 16))
+            return Store.ROWS, TensorMap(
+                address, out.dtype, (n, m, batch), (row_bytes, batch_bytes), (128 // size, PIECE_ROWS)
+            )
         if batches and row_bytes == size == 2 and _in_sixteens(column_bytes, m * size):
-            return Store.COLUMNS, TensorMap(address, out.dtype, (m, n, batch), (column_bytes, batch_bytes), (16, 64))
+            return Store.COLUMNS, TensorMap(
+                address, out.dtype, (m, n, batch), (column_bytes, batch_bytes), (PIECE_ROWS, 64)
+            )
     return Store.STRIDED, TensorMap(0, out.dtype, (0, 0, 0), (0, 0), (0, 0))
 
 

@@ -16,6 +16,7 @@ TILE_START = 0.5
 BAND_COLUMNS = 2048
 FEW_STEPS = 2  # so shallow a B fits in L2, and whole rows are faster to write
 LEAD_STEPS, LEAD_SHARE = 8, 1 / 6  # a panel stays ahead of its tiles by these steps, and this share of its depth
+SLOT_WAVES = 1.5  # a slot is reused this many waves of tiles after its last was handed out; at 1, panels wait
 
 SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
 
@@ -47,6 +48,13 @@ def lead_of(steps: int, blocks: int, band: int) -> int:
     It is whole rows of a band, so that panels delay all the tiles that share their tokens, or none of them.
     """
     return band * round(blocks // 2 * (LEAD_STEPS / steps + LEAD_SHARE) / band)
+
+
+def slots_of(groups: Groups, columns: int, blocks: int, band: int, lead: int) -> tuple[int, int]:
+    """`count` and `gap` of csrc/quantizing_slots.cuh. A gap within the lead would make a panel wait for ever."""
+    narrowest = ceil_div(columns, 2 * TILE) % band or band
+    gap = max(2 * (ceil_div(lead, narrowest) + 1), ceil_div(2 * lead + round(SLOT_WAVES * blocks), narrowest))
+    return 1 + ceil_div(gap * groups.num_groups, likely_chunks(groups)), gap
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights
+from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights
 from moe_mx.kernels.reference.gemm import multiply_chunks
 from moe_mx.kernels.registry import GLUE, register
 
@@ -33,3 +34,19 @@ def weights_gemm_float_scales(
     scales = w.scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :rows, :depth]
     values = w.values.view(torch.float8_e4m3fn).float() * scales
     multiply_chunks(a, F.pad(values, (0, -depth % TILE)), groups, bias, out)
+
+
+@register("activated_gemm", "torch", 0, tags=("deterministic", GLUE), replayable=True)
+def activated_gemm(
+    a: Operand,
+    w: StoredWeights,
+    rounding: str,
+    groups: Groups,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation,
+    weights: RowWeights,
+    backend: str,
+) -> Operand:
+    ops.weights_gemm(a, w, rounding, groups, bias, out, backend)
+    return ops.activate(out, activation, weights, groups, a.region, rounding, backend)

@@ -78,10 +78,7 @@ def forward(
     """Returns y and h."""
     groups, x = ops.plan_groups(rows.offs, rows.size, s.backend), rows.gathered(x)
     operand, _ = ops.quantize_tokens(x, groups, s.row, None, s.rounding, s.backend)
-    h = products.forward(operand, up, up.bias, groups, torch.float32 if up.low_rank else dtype, s)
-    if up.low_rank:
-        h = low_rank.forward(operand, up.low_rank, groups, h, dtype, s.backend)
-    operand = ops.activate(h, activation, rows.weights, groups, s.row, s.rounding, s.backend)
+    h, operand = products.activated(operand, up, activation, rows.weights, groups, dtype, s)
     y = products.forward(operand, down, None, groups, torch.float32 if down.low_rank else dtype, s)
     if down.low_rank:
         y = low_rank.forward(operand, down.low_rank, groups, y, y.dtype, s.backend)

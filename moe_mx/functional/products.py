@@ -5,8 +5,10 @@ from torch import Tensor
 
 from moe_mx.config import Settings
 from moe_mx.formats.weight import Weight
+from moe_mx.functional import low_rank
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import Groups, Operand
+from moe_mx.kernels.activations import Activation
+from moe_mx.kernels.operands import Groups, Operand, RowWeights
 
 
 def _multiply(
@@ -27,6 +29,26 @@ def forward(
 ) -> Tensor:
     """x_e w_e^T + bias_e, from rowwise x."""
     return _multiply(x, w, False, bias, groups, dtype, s)
+
+
+def activated(
+    x: Operand | None,
+    w: Weight,
+    activation: Activation,
+    weights: RowWeights,
+    groups: Groups,
+    dtype: torch.dtype,
+    s: Settings,
+) -> tuple[Tensor, Operand]:
+    """h, which is `forward` with w's bias and low-rank update, and the rowwise operand of its weighted activation."""
+    assert x is not None
+    if w.operand is None and not w.low_rank and not w.needs_widening(s):
+        h = x.codes.new_empty((groups.rows, w.shape[1]), dtype=dtype)
+        return h, ops.activated_gemm(x, w.stored(False), s.rounding, groups, w.bias, h, activation, weights, s.backend)
+    h = forward(x, w, w.bias, groups, torch.float32 if w.low_rank else dtype, s)
+    if w.low_rank:
+        h = low_rank.forward(x, w.low_rank, groups, h, dtype, s.backend)
+    return h, ops.activate(h, activation, weights, groups, s.row, s.rounding, s.backend)
 
 
 def dgrad(dy: Operand | None, w: Weight, groups: Groups, dtype: torch.dtype, s: Settings) -> Tensor:

@@ -260,6 +260,9 @@ for problem in (p.activate, p.activate_backward):
     )
     case(problem, "odd", width=75, dtype=F32, rounding="floor")
     case(problem, "bad offsets", sizes=BAD, **extras)
+case(p.activated_gemm, "transposed with bias", sizes=(1, 1100), width=256, transposed=True, bias=True, weights="ones")
+case(p.activated_gemm, "bad offsets", sizes=(900, -30, 900))
+case(p.activated_gemm, "short and odd", activation=p.CLAMPED, sizes=(7, 9), depth=160, width=72)
 case(p.activate_backward, "frozen experts", regions=(ROW, None, None), dtype=F16)
 case(p.activate_backward, "frozen input", regions=(None, ROW, TILE))
 

@@ -13,6 +13,8 @@ from moe_mx.cli.bench.timing import Clock, Step
 from moe_mx.kernels import registry
 from moe_mx.kernels.operands import Groups
 
+ON_WEIGHTS = ("weights_gemm", "activated_gemm")  # whose glue is made of other operations
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -27,7 +29,7 @@ class Call:
 
 def _flops(op: str, arguments: tuple[Any, ...]) -> int:
     """Padding does not count as work."""
-    if op == "weights_gemm":
+    if op in ON_WEIGHTS:
         return 2 * arguments[5].numel() * arguments[1].values.shape[2]
     return 2 * arguments[2].rows * math.prod(arguments[3].shape[1:]) if op.endswith("wgrad") else 0
 
@@ -54,13 +56,15 @@ def record(step: Step) -> list[Call]:
 
 
 def _parts(call: Call) -> list[Call]:
-    """The call, or the quantizer and the GEMM that it is made of."""
+    """The call, or the kernels that it is made of."""
     kernel = registry.choose(call.request).kernel
-    if call.request.op != "weights_gemm" or registry.GLUE not in kernel.tags:
+    if call.request.op not in ON_WEIGHTS or registry.GLUE not in kernel.tags:
         return [call]
     with torch.no_grad():
         parts = record(functools.partial(kernel.run, *call.arguments))
-    return [dataclasses.replace(part, flops=call.flops * (part.request.op == "grouped_gemm")) for part in parts]
+    return [
+        dataclasses.replace(part, flops=call.flops) if part.request.op == "grouped_gemm" else part for part in parts
+    ]
 
 
 @torch.no_grad()

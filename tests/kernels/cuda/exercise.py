@@ -7,8 +7,9 @@ from moe_mx import Config
 from moe_mx.formats.weight import LowRank, Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels import ops
+from moe_mx.kernels.activations import SWIGLU
 from moe_mx.kernels.cuda import converting
-from moe_mx.kernels.operands import Region, StoredWeights, Tokens
+from moe_mx.kernels.operands import Region, RowWeights, StoredWeights, Tokens
 from moe_mx.kernels.reference import quantize as reference
 from tests.helpers import layer_problem, problem, run, run_layer
 
@@ -53,7 +54,14 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     ops.to_blocked(scales[None], "cuda")
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
-    return [*results, *adapted(device, spoil_ids), *stored_weights(device, spoil_offsets), bias.grad, main_grad]
+    return [
+        *results,
+        *adapted(device, spoil_ids),
+        *stored_weights(device, spoil_offsets),
+        with_swiglu(device, spoil_offsets),
+        bias.grad,
+        main_grad,
+    ]
 
 
 def adapted(device, spoil_ids):
@@ -87,3 +95,14 @@ def stored_weights(device, spoil_offsets):
         results.append(x.new_empty((len(x), 144), dtype=dtype))
         kernel(a, stored, "rceil", groups, torch.ones(len(SIZES), 144, device=device), results[-1], "cuda")
     return results
+
+
+def with_swiglu(device, spoil_offsets):
+    """Enough groups that they share the slots of their codes."""
+    x, w, _, offs = problem(SIZES * 60, 272, 512, device, spare_rows=3)
+    groups = ops.plan_groups(spoil_offsets(offs), len(x), "cuda")
+    a, _ = ops.quantize_tokens(Tokens(x), groups, Region.ROW, None, "rceil", "cuda")
+    h, bias = x.new_empty((len(x), 512)), torch.ones(len(w), 512, device=device)
+    weights = RowWeights(torch.ones(len(x), device=device), torch.randperm(len(x), device=device).int())
+    converting.swiglu_gemm(a, StoredWeights(w.mT), "rceil", groups, bias, h, SWIGLU, weights, "cuda")
+    return h

@@ -17,4 +17,4 @@ def test_ragged_shapes(halves, monkeypatch):
 @pytest.mark.parametrize("spoil", [lambda offs: offs.flip(0), lambda offs: offs + 2**30, lambda offs: offs - 50])
 def test_bad_offsets_and_ids(spoil):
     results = exercise("cuda", spoil, lambda ids: 1000 * ids - 1000)
-    assert all(t.isnan().all() for t in results[:9] + results[-8:]) and results[9].isnan().any()
+    assert all(t.isnan().all() for t in results[:9] + results[-9:]) and results[9].isnan().any()

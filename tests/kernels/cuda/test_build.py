@@ -56,7 +56,8 @@ def test_every_kernel_compiles(launched):
         ("converting.cu", "converting_gemm<bf16, false, bf16>"),
         ("converting.cu", "converting_gemm<bf16, true, bf16>"),
         ("converting.cu", "converting_gemm<e4m3, true, bf16>"),
-        ("quantizing.cu", "quantizing_gemm<bf16, true, bf16>"),
+        ("quantizing.cu", "quantizing_gemm<bf16, true, bf16, false>"),
+        ("quantizing.cu", "quantizing_gemm<bf16, false, bf16, true>"),
     ],
 )
 def test_the_fp8_gemms_keep_their_pipelines_and_their_registers(file, name, tmp_path):

@@ -114,6 +114,46 @@ def test_many_groups_and_empty_ones(kernel, sizes):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("stored", [BF16, CODES], ids=str)
+@pytest.mark.parametrize(("depth", "columns"), [(128, 256), (400, 2320), (1024, 768)])
+@pytest.mark.parametrize(("blocks", "lead"), [(2, 0), (4, 3), (10, 7), (132, 1), (132, 40)])
+def test_slots_that_are_reused_as_soon_as_can_be(stored, depth, columns, blocks, lead, monkeypatch):
+    """Runs of small and empty groups take slots of their own, between those that share."""
+    monkeypatch.setattr(tiling, "SLOT_WAVES", 0)
+    monkeypatch.setattr(tiling, "usable_multiprocessors", lambda device: blocks)
+    monkeypatch.setattr(tiling, "lead_of", lambda *work: lead)
+    sizes = [700, 1500, 0, 640, 1, 1, 0, 0, 900, 1280, 129, 2000, 513, 800, 1000, 1100] * 4
+    x, w = varied(sum(sizes) + 5, depth, rows=1), varied(len(sizes), columns, depth, rows=TILE) / 50
+    assert_identical(*both_ways(converting.weights_gemm_once, x, w, sizes, stored, True, BF16))
+
+
+@seed(SEED)
+@settings(max_examples=CASES)
+@given(columns=st.integers(1, 30000), lead=st.integers(0, 600), blocks=st.integers(1, 66), first=st.integers(0, 999))
+def test_a_panel_waits_only_for_tiles_that_were_handed_out_before_it(columns, lead, blocks, first):
+    groups, band = ops.plan_groups(offsets([1000] * 9, "cpu"), 9000, "torch"), tiling.band_of(columns, 2)
+    count, gap = tiling.slots_of(groups, columns, 2 * blocks, band, lead)
+    across = -(-columns // (2 * TILE))
+    for width in {min(band, across - left) for left in range(0, across, band)}:
+        assert count > 1 and first // 2 * width + lead < (first + 1 + gap) // 2 * width
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.parametrize("depth", [128, 640])
+@pytest.mark.parametrize("halves", [1, 2])
+def test_chains_of_tiles_that_unusual_scales_break(dtype, depth, halves, monkeypatch):
+    """One cluster takes every tile. The kernel that converts in registers has no chains, and is the reference."""
+    monkeypatch.setattr(tiling, "usable_multiprocessors", lambda device: 2)
+    monkeypatch.setattr(tiling, "choose", lambda *work: tiling.Tiling(halves, 2, 2))
+    x, w = varied(sum(SIZES) + 3, depth, rows=1), varied(len(SIZES), 1024, depth, rows=TILE) / 50
+    large = torch.rand(len(SIZES), 8, 1, depth // TILE, 1, device="cuda") < 0.15
+    w.view(len(SIZES), 8, TILE, -1, TILE).mul_(torch.where(large, 2.0**20, 1.0))
+    for kernel in (converting.weights_gemm, converting.weights_gemm_once):
+        assert_identical(*both_ways(kernel, x, w, SIZES, BF16, False, dtype))
+
+
+@pytest.mark.gpu
 @sources
 @orientations
 @kernels
