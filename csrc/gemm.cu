@@ -22,7 +22,9 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
     if (warp == MATH_WARPS) {
       const Operands in{a, b, a_scales, b_scales, ceil_div(m, TILE), ceil_div(n, TILE), depth_steps,
                         plain_columns<HALVES>(n, bias)};
-      tiles.for_each([&](const Tile& tile) { load_tile<WGRAD, SCALED>(ring, tiles, in, tile.known<WGRAD>(), [](int) {}); });
+      tiles.for_each([&](const Tile& tile) {
+        load_tile<WGRAD, SCALED>(ring, tiles, in, tile.known<WGRAD>(), [](int) {});
+      });
       finish_loading(ring);
     } else if (warp == MATH_WARPS + 1) {
       tiles.deal(Schedule<WGRAD, HALVES * TILE>{chunk_starts, chunks, groups, m, n, band}, tickets);

@@ -116,7 +116,8 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
       if (tile.rows != PANEL_ROWS) return false;
       u32 own = warp;
       pin(own);  // or its addresses are worked out once, and take registers from the products
-      _Pragma("unroll 1") for (int step = 0; step < steps; ++step) convert_tile<W, TRANSPOSED>(ring, outbox, own, rceil);
+      _Pragma("unroll 1") for (int step = 0; step < steps; ++step)
+        convert_tile<W, TRANSPOSED>(ring, outbox, own, rceil);
       return true;
     });
   }
