@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchtitan.models.common import config_utils
 from torchtitan.overrides.fused_swiglu import fused_grouped_experts
 
-from moe_mx.cli.bench.timing import Clock
+from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.integrations.torchtitan import experts, fused_experts
 
 SIZES = {"cuda": (2048, 768, 128, 8), "cpu": (64, 32, 4, 2)}
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of warm-up, and again of timing, for each side")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="of warm-up, and again of timing, for each side")
     parser.add_argument("--all", action="store_true", help="also our override `experts`, and torchtitan's own fusion")
     args = parser.parse_args()
     torch.manual_seed(0)

@@ -4,7 +4,7 @@ import torch
 
 import moe_mx
 from moe_mx.cli.bench import shapes
-from moe_mx.cli.bench.timing import Clock, Step
+from moe_mx.cli.bench.timing import SECONDS, Clock, Step
 
 DEVICE = torch.device("cuda")
 BASE = shapes.LayerShape(tokens=16384, hidden=2048, intermediate=768, experts=32, top_k=8)
@@ -22,7 +22,7 @@ def layer_step(shape: shapes.LayerShape) -> Step:
 def cost(shape: shapes.LayerShape) -> tuple[float, float]:
     """Milliseconds and peak MiB, weights included."""
     torch.cuda.reset_peak_memory_stats()
-    return Clock(DEVICE, 0.6).ms(layer_step(shape)), torch.cuda.max_memory_allocated() / 2**20
+    return Clock(DEVICE, SECONDS).ms(layer_step(shape)), torch.cuda.max_memory_allocated() / 2**20
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import moe_mx
 from moe_mx.cli.bench.shapes import LAYERS, LayerShape, choices
-from moe_mx.cli.bench.timing import Clock
+from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.nn.baseline import bf16_experts
 
 EXCHANGES = ({"chunks": 1}, {"chunks": 2}, {"chunks": 4}, {"capacity": 1.0})
@@ -52,7 +52,9 @@ def main() -> None:
     parser.add_argument(
         "--device", default="cuda", choices=("cuda", "cpu"), help="cpu tries the script on a tiny layer"
     )
-    parser.add_argument("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side")
+    parser.add_argument(
+        "--seconds", type=float, default=SECONDS, help="how long to warm up, and then to time, each side"
+    )
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     if on_gpu and not torch.cuda.is_available():

@@ -9,7 +9,7 @@ from triton.language.extra.cuda import globaltimer
 
 import moe_mx
 from moe_mx.cli.bench import shapes
-from moe_mx.cli.bench.timing import Clock
+from moe_mx.cli.bench.timing import SECONDS, Clock
 
 DEVICE = torch.device("cuda")
 
@@ -27,7 +27,9 @@ def main() -> None:
     parser.add_argument("--shape", choices=shapes.OPS, default="dsv3-up")
     parser.add_argument("--multiprocessors", type=int, default=16, help="how many are held")
     parser.add_argument("--ms", type=float, default=2.5, help="for how long, from the op's start")
-    parser.add_argument("--seconds", type=float, default=0.5, help="of warm-up, and again of timing, for each figure")
+    parser.add_argument(
+        "--seconds", type=float, default=SECONDS, help="of warm-up, and again of timing, for each figure"
+    )
     args = parser.parse_args()
 
     torch.manual_seed(0)

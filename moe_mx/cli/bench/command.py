@@ -17,7 +17,7 @@ from moe_mx.cli.bench.layer import MODES
 from moe_mx.cli.bench.measure import Setup, WrongResult
 from moe_mx.cli.bench.shapes import LAYERS, LINEARS, OPS, LayerShape, LinearShape, OpShape
 from moe_mx.cli.bench.suites import Case
-from moe_mx.cli.bench.timing import Clock
+from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.config import BACKENDS, Config
 from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time each kernel within the step (default), also by itself, or not at all",
     )
     add("--no-peers", action="store_true", help="leave out torchao, DeepGEMM and SonicMoE")
-    add("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side (default: 0.6)")
+    add("--seconds", type=float, default=SECONDS, help="how long to warm up, and then to time, each side (%(default)s)")
     add("--graphs", action="store_true", help="replay every side as a CUDA graph, which leaves the host's speed out")
     add("--compile-only", action="store_true", help="compile the baselines in parallel, so that a later run need not")
     add("--device", default="cuda", choices=("cuda", "cpu"))

@@ -12,6 +12,9 @@ import torch
 Step = Callable[[], object]
 Result = TypeVar("Result")
 
+# After a change of load an H100's clock swings with about this period, and a part of one swing is up to 5% off.
+SECONDS = 1.0
+
 
 def captured(step: Callable[[], Result]) -> Callable[[], Result]:
     """The same step, replayed from a CUDA graph. Each replay overwrites the last one's results."""
