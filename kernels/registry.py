@@ -19,7 +19,7 @@ Places = Sequence[tuple[int, int] | None]  # for each address of some launches: 
 BACKEND_MODULES = tuple(f"moe_mx.kernels.{name}" for name in ("reference", "triton", "aten", "dense_mx", "cuda"))
 
 SHARED = "shared scales"  # a trait: A has one scale a row and B one a tile, for every 128 of depth
-GLUE = "glue"  # a tag: torch code that only prepares or moves data, so it serves a forced back end too
+GLUE = "glue"  # a tag: it only moves data or calls other operations, so torch's serves a forced back end too
 DRY_RUN = "dry run"
 
 
@@ -66,7 +66,7 @@ class Kernel:
 
     def misfit(self, request: Request) -> str | None:
         """Why this kernel is not meant for the request, or None if it is."""
-        glue = GLUE in self.tags and request.backend not in _kernels
+        glue = GLUE in self.tags and self.backend == "torch" and request.backend not in _kernels
         if request.backend not in ("auto", self.backend, self.name) and not glue:
             return f"backend={request.backend!r} was asked for"
         if self.archs is not None and request.arch not in self.archs:

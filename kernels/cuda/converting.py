@@ -9,7 +9,8 @@ from moe_mx.kernels.cuda import gemm, tiling
 from moe_mx.kernels.cuda.common import cuda_kernel, parts
 from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights, ceil_div
-from moe_mx.kernels.registry import SHARED
+from moe_mx.kernels.reference.weights import activated_gemm
+from moe_mx.kernels.registry import GLUE, SHARED
 
 CONVERTING_GEMM = Entry("converting.cu", "converting_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
 QUANTIZING_GEMM = Entry("quantizing.cu", "quantizing_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
@@ -104,8 +105,13 @@ def weights_gemm_once(
         _multiply_once(a, w, rounding, groups, bias, out, RowWeights(), None)
 
 
+# The two kernels in turn are no fallback, so they are not reported as the reference.
+cuda_kernel("activated_gemm", tags=("deterministic", GLUE))(activated_gemm)
+
+
 @cuda_kernel(
     "activated_gemm",
+    priority=21,
     needs=(*NEEDS, ops.POWERS_OF_TWO, ops.SWIGLU_IN_TILES, costs.LONG_TILES),
     fuses=("weights_gemm", "activate"),
 )

@@ -132,7 +132,7 @@ def choice_for(**options):
 )
 def test_other_problems_run_apart_and_say_why(options, lacking):
     choice = choice_for(**options)
-    assert choice.kernel.name == "torch.activated_gemm" and lacking in choice.passed_over["cuda.swiglu_gemm"]
+    assert choice.kernel.name == "cuda.activated_gemm" and lacking in choice.passed_over["cuda.swiglu_gemm"]
 
 
 @pytest.mark.parametrize("op", ["weights_gemm", "activate"])
@@ -140,3 +140,9 @@ def test_it_does_not_bypass_a_users_kernel(op, monkeypatch):
     assert choice_for().kernel.name == "cuda.swiglu_gemm"
     monkeypatch.setitem(registry._kernels, "mine", registry.Kernel("mine", op, "user", print, 100))
     assert choice_for().passed_over["cuda.swiglu_gemm"] == "would bypass mine"
+
+
+@pytest.mark.parametrize(("backend", "reported"), [("cuda", "cuda"), ("triton", "torch"), ("torch", "torch")])
+def test_a_forced_back_end_reports_no_other_than_itself_and_torchs_glue(backend, reported):
+    request = choice_for(depth=128).request._replace(backend=backend)
+    assert registry.choose(request).kernel.name == f"{reported}.activated_gemm"
