@@ -153,6 +153,17 @@ def test_a_replay_launches_what_the_pass_would(fake, options):
     assert replayed == first and len(first) > 15
 
 
+@pytest.mark.parametrize(("tokens", "first"), [(30, "cuda.activated_gemm"), (1200, "cuda.swiglu_gemm")])
+def test_a_layer_reports_only_cuda_kernels_whether_it_fuses_swiglu_or_not(fake, tokens, first):
+    inputs = layer_problem(tokens, 2048, 128, 2, 2, "cpu", SHARED)
+    for _ in range(3):  # the last replays a plan
+        moe_mx.kernels_used(reset=True)
+        run_layer(*inputs)
+        used = moe_mx.kernels_used()
+        assert [choice.kernel.name for choice in used if choice.request.op == "activated_gemm"] == [first]
+        assert {choice.kernel.backend for choice in used} == {"cuda"}
+
+
 def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
     monkeypatch.setattr(moe_mx.checks, "check_expert_ids", lambda *args: None)  # which runs only on the CPU
     inputs = layer_problem(300, 128, 128, 4, 2, "cpu", SHARED)
