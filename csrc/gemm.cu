@@ -20,8 +20,7 @@ void gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap
   if (warp >= MATH_WARPS) {
     shrink_registers<OTHER_REGISTERS>();
     if (warp == MATH_WARPS) {
-      const Operands in{a, b, a_scales, b_scales, ceil_div(m, TILE), ceil_div(n, TILE), depth_steps,
-                        plain_columns<HALVES>(n, bias)};
+      const Operands in{a, b, a_scales, b_scales, m, ceil_div(n, TILE), depth_steps, plain_columns<HALVES>(n, bias)};
       tiles.for_each([&](const Tile& tile) {
         load_tile<WGRAD, SCALED>(ring, tiles, in, tile.known<WGRAD>(), [](int) {});
       });

@@ -5,7 +5,7 @@
 struct Operands {
   const TensorMap &a, &b;
   const u8 *a_scales, *b_scales;
-  int a_tiles, b_tiles, depth_steps;
+  int m, b_tiles, depth_steps;
   int plain_columns;  // a tile that starts before this column has all its halves, and its sums start at zero
 };
 
@@ -20,7 +20,14 @@ template <bool WGRAD, bool SCALED, int HALVES>
 DEVICE void load_step(const Ring<HALVES>& ring, const Operands& in, const Tile& tile, int batch, int step) {
   constexpr int BOX_ROWS = HALVES * TILE / 2, BOX_BYTES = BOX_ROWS * 128;
   const u32 full = ring.full(), rank = blockIdx.x % 2;
-  load_box(ring.a(), in.a, step * 128, tile.row, WGRAD ? batch : 0, full);
+  if constexpr (WGRAD) {
+    load_box(ring.a(), in.a, step * 128, tile.row, batch, full);
+  } else {
+    // The map is of windows of rows. In the one that ends with the chunk, TMA fills the rest of the box with zeros,
+    // which take less power to load and to multiply than the next group's rows. A's first rows may have no such window.
+    const int before = min(min(in.m, TILE) - tile.rows, tile.row);
+    load_box(ring.a(), in.a, step * 128, before, tile.row - before, full);
+  }
   if (tile.shares_b) {
     load_box_to_cluster<2>(ring.b() + rank * BOX_BYTES, in.b, step * 128, tile.column + rank * BOX_ROWS, batch, full);
   } else {
@@ -28,7 +35,7 @@ DEVICE void load_step(const Ring<HALVES>& ring, const Operands& in, const Tile& 
       load_box(ring.b() + box * BOX_BYTES, in.b, step * 128, tile.column + box * BOX_ROWS, batch, full);
   }
   if constexpr (SCALED) {
-    const u32 a_tile = ((WGRAD ? batch * in.a_tiles : 0) + tile.row_tile) * in.depth_steps + step;
+    const u32 a_tile = ((WGRAD ? batch * ceil_div(in.m, TILE) : 0) + tile.row_tile) * in.depth_steps + step;
     load_bytes(ring.a_scales(), in.a_scales + u64(a_tile) * TILE_SCALES, TILE_SCALES, full);
     UNROLL for (int half = 0; half < HALVES; ++half) {
       const u32 b_tile = (batch * in.b_tiles + min(tile.column / TILE + half, in.b_tiles - 1)) * in.depth_steps + step;

@@ -1,10 +1,17 @@
-// Small kernels that run before a GEMM on stored weights.
+// Small kernels that run before or after a GEMM on stored weights.
 #include "converting_weights.cuh"
 
 __global__ __launch_bounds__(256)
 void clear(u32* counters, int count) {
   const int index = blockIdx.x * 256 + threadIdx.x;
   if (index < count) counters[index] = 0;
+}
+
+// Frees the part of L2 that codes were kept in, which would otherwise slow the kernels that follow.
+__global__ __launch_bounds__(256)
+void discard(u8* codes, int lines) {
+  const int index = blockIdx.x * 256 + threadIdx.x;
+  if (index < lines) discard_line(codes + index * 128);
 }
 
 // Gives the scales of stored codes the places that they have in an operand [groups, tiles, steps, 512].

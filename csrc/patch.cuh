@@ -69,6 +69,24 @@ DEVICE float scaled(const Eight<T>& x, int j, float inverse) {
   else return x[j] * inverse;
 }
 
+// Quantizes 128 values under one scale, of which 16 / COUNT neighbouring lanes hold COUNT eights each. Returns the
+// scale's byte. The whole warp must call it.
+template <class T, int COUNT>
+DEVICE u8 encode_row(const Eight<T> (&x)[COUNT], bool rceil, uint2 (&codes)[COUNT]) {
+  u32 peaks = peak_pair(x[0], 0);
+  UNROLL for (int i = 1; i < 4 * COUNT; ++i) peaks = larger_magnitudes(peaks, peak_pair(x[i / 4], i % 4));
+  peaks = larger_magnitudes(peaks, __byte_perm(peaks, 0, 0x1032));
+  UNROLL for (int lane = 1; lane < 16 / COUNT; lane *= 2)
+    peaks = larger_magnitudes(peaks, __shfl_xor_sync(ALL_LANES, peaks, lane));
+  const ScalePair scale = choose_scales(peaks, rceil);
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    float v[8];
+    UNROLL for (int j = 0; j < 8; ++j) v[j] = scaled(x[i], j, scale.inverse(0));
+    codes[i] = {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};
+  }
+  return scale.byte(0);
+}
+
 // Each of these finds a region's scales, and gives a thread the inverses for its eight lines.
 
 // The lane with `bit` set keeps the second peaks, its neighbour the first, and each gets the other's.

@@ -269,20 +269,25 @@ DEVICE void grow_registers() {
 // The tensor memory accelerator. Coordinates run from the contiguous dimension outwards.
 
 // How long data should stay in L2.
-enum class Stay { USUAL, BRIEFLY };
+enum class Stay { USUAL, BRIEFLY, LONG };
 
-DEVICE u64 evict_first() {
+template <Stay STAY>
+DEVICE u64 policy_for() {
   u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (STAY == Stay::LONG) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
+// Drops an aligned line of 128 bytes from L2 without writing it to memory. It then holds anything.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 template <Stay STAY = Stay::USUAL>
 DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-  if constexpr (STAY == Stay::BRIEFLY)
+  if constexpr (STAY != Stay::USUAL)
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier),
-                 "l"(evict_first())
+                 "l"(policy_for<STAY>())
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -314,9 +319,10 @@ DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
     asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
                  " [%0, {%2, %3, %4}], [%1];" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z)
                  : "memory");
-  else if constexpr (STAY == Stay::BRIEFLY)
+  else if constexpr (STAY != Stay::USUAL)
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-                 " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "l"(evict_first())
+                 " [%0, {%2, %3, %4}], [%1], %5;" ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z),
+                 "l"(policy_for<STAY>())
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),

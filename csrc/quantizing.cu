@@ -37,6 +37,7 @@ DEVICE void deal_with_panels(Tiles& tiles, const Schedule<false, PANEL>& schedul
 
 // w is [groups, n, depth], or if TRANSPOSED [groups, depth, n]. Codes come with `scale_bytes`. b and b_scales are room
 // for the operand. `flags` is [groups, panels, FLAGS], and starts as zeros. The last four pointers are for SWIGLU.
+// The first `kept_slots` of b are the last to leave L2, so `discard` must follow on them.
 template <class W, bool TRANSPOSED, class Out, bool SWIGLU>
 __global__ __cluster_dims__(2) __launch_bounds__(THREADS + SWIGLU * 32 * ACTIVATING_WARPS, 1)
 void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
@@ -44,7 +45,7 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
                      u8* b_scales, u32* flags, const u8* scale_bytes, i64 group_stride, i64 column_stride,
                      i64 step_stride, const int* starts, const int* chunk_starts, const Chunk* chunks,
                      const float* fill, u32* tickets, const float* bias, Out* out, int groups, int m, int n, int steps,
-                     int band, int lead, int shared_slots, int gap, int rceil, const float* row_weights,
+                     int band, int lead, int shared_slots, int gap, int kept_slots, int rceil, const float* row_weights,
                      const int* row_slots, u8* activated, u8* activated_scales) {
   constexpr int ACTIVATORS = SWIGLU * ACTIVATING_WARPS;
   Ring<HALVES> ring{dynamic_shared_memory()};
@@ -69,7 +70,7 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
       return flags + (group * ceil_div(n, PANEL) + column / PANEL) * FLAGS;
     };
     if (warp == MATH_WARPS) {
-      const Operands in{a, b, a_scales, b_scales, 0, ceil_div(n, TILE), steps, plain_columns<HALVES>(n, bias)};
+      const Operands in{a, b, a_scales, b_scales, m, ceil_div(n, TILE), steps, plain_columns<HALVES>(n, bias)};
       Receipt receipt;
       tiles.for_each([&](const Tile& tile) {
         if (tile.rows == PANEL_ROWS) {
@@ -99,7 +100,8 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
         if (tile.rows != PANEL_ROWS) return;
         if (const int owner = slots.last_owner(tile.group, tile.first_batch); owner >= 0)
           wait_for_receipts(flags_of(owner, tile.column) + HALVES, slots.chunks_of(owner));
-        store_panel<W>(outbox, b, b_scales, stored, tile, result_column<SWIGLU>(tile.column, n), n, steps);
+        store_panel<W>(outbox, b, b_scales, stored, tile, result_column<SWIGLU>(tile.column, n), n, steps,
+                       tile.first_batch < kept_slots);
       });
     } else {
       Sender<Out, Store::ROWS, false, true, HALVES, Stay::BRIEFLY, SWIGLU> sender{result, ring.staging()};

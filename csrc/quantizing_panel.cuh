@@ -97,7 +97,7 @@ DEVICE void store_scale(u8* scales, u32 byte) {
 
 template <class W>
 DEVICE void store_panel(Outbox& outbox, const TensorMap& codes, u8* scales, const TileScales& stored, const Tile& panel,
-                        int column, int n, int steps) {
+                        int column, int n, int steps, bool keep) {
   const int lane = threadIdx.x % 32;
   const bool inside = panel.column < n;
   scales += (i64(panel.first_batch) * ceil_div(n, TILE) + panel.column / TILE) * steps * TILE_SCALES;
@@ -108,7 +108,8 @@ DEVICE void store_panel(Outbox& outbox, const TensorMap& codes, u8* scales, cons
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
       barrier_wait(outbox.full(), outbox.turn++ % 2);
       publish_box();
-      store_box<false>(outbox.codes(), codes, step * TILE, panel.column, panel.first_batch);
+      if (keep) store_box<false, Stay::LONG>(outbox.codes(), codes, step * TILE, panel.column, panel.first_batch);
+      else store_box<false>(outbox.codes(), codes, step * TILE, panel.column, panel.first_batch);
       commit_stores();
       if (!same<W, e4m3> && inside) store_scale(scales + step * TILE_SCALES, load_shared_byte(outbox.scale()));
       complete_stores();

@@ -30,21 +30,13 @@ struct Activator {
   }
 
   // Returns the scale's byte.
-  DEVICE u32 encode(u32 address, float weight, uint2& codes) const {
+  DEVICE u32 encode(u32 address, float weight, uint2 (&codes)[1]) const {
     const Eight<T> gate = read(address), up = read(address + 2 * PIECE_BYTES);
     const Activation<Function::SILU, Gating::HALVES, false> activation{};
     float v[8];
     UNROLL for (int j = 0; j < 8; ++j) v[j] = activation(gate[j], up[j], weight, 0.0f).result;
-    const Eight<T> result = Eight<T>::of(v);
-    u32 peaks = peak_pair(result, 0);
-    UNROLL for (int pair = 1; pair < 4; ++pair) peaks = larger_magnitudes(peaks, peak_pair(result, pair));
-    peaks = larger_magnitudes(peaks, __byte_perm(peaks, 0, 0x1032));
-    UNROLL for (int lane = 1; lane < 16; lane *= 2)
-      peaks = larger_magnitudes(peaks, __shfl_xor_sync(ALL_LANES, peaks, lane));
-    const ScalePair scale = choose_scales(peaks, rceil);
-    UNROLL for (int j = 0; j < 8; ++j) v[j] = scaled(result, j, scale.inverse(0));
-    codes = {pack_e4m3(v[0], v[1], v[2], v[3]), pack_e4m3(v[4], v[5], v[6], v[7])};
-    return scale.byte(0);
+    const Eight<T> result[] = {Eight<T>::of(v)};
+    return encode_row(result, rceil, codes);
   }
 
   DEVICE void take(const Tile& tile) {
@@ -57,11 +49,11 @@ struct Activator {
       barrier_wait(staging.staged(warpgroup), parities >> warpgroup & 1);
       _Pragma("unroll 1") for (u32 i = 0; i < 8; ++i) {
         const u32 turn = 2 * warpgroup + i % 2 + i / 2 * 4, row = row_of(turn);
-        uint2 eight;
+        uint2 eight[1];
         const u32 byte = encode(staging.piece(warpgroup, own / 8) + swizzled(row % PIECE_ROWS, own % 8),
                                 __shfl_sync(ALL_LANES, own_weight, turn, 16), eight);
         if (row < tile.rows) {
-          __stcs(reinterpret_cast<uint2*>(corner + row * width), eight);
+          __stcs(reinterpret_cast<uint2*>(corner + row * width), eight[0]);
           if (turn == own) own_byte = byte;
         }
       }

@@ -76,6 +76,18 @@ class Tokens(NamedTuple):
     gather: Tensor | None = None  # int32 [rows]: row r is token gather[r]; without it, token r
 
 
+class RoutedTokens(Tokens):
+    """Gathered tokens that also know their rows. That is no field, since a user's kernel may unpack the three."""
+
+    places: Tensor | None = None  # `Routing.rows`, where `gather` is `Routing.tokens`; it changes no result
+
+    @classmethod
+    def of(cls, x: Tokens, gather: Tensor | None, places: Tensor | None) -> Self:
+        routed = cls(x.values, x.scales, gather)
+        routed.places = places
+        return routed
+
+
 class Operand(NamedTuple):
     """An e4m3 operand: the quantization of matrices padded with zeros to whole tiles, less the padding rows' codes.
 

@@ -16,6 +16,7 @@ CONVERTING_GEMM = Entry("converting.cu", "converting_gemm", gemm.GEMM.threads, g
 QUANTIZING_GEMM = Entry("quantizing.cu", "quantizing_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
 SWIGLU_GEMM = QUANTIZING_GEMM._replace(threads=gemm.GEMM.threads + 128)
 CLEAR = Entry("gemm_setup.cu", "clear", 256)
+DISCARD = Entry("gemm_setup.cu", "discard", 256)
 PLACE_SCALES = Entry("gemm_setup.cu", "place_scales", 256)
 
 NEEDS = (SHARED, costs.ADDRESSABLE)
@@ -78,18 +79,22 @@ def _multiply_once(
     flags, steps = groups.tickets.new_empty(count * ceil_div(n, 2 * TILE) * FLAGS), a.codes.shape[1] // TILE
     blocks, band = tiling.usable_multiprocessors(out.device) // 2 * 2, tiling.band_of(n, 2)
     lead = tiling.lead_of(steps, blocks, band)
+    slots, gap = tiling.slots_of(groups, n, blocks, band, lead)
+    kept = tiling.kept_slots(slots, count, n * steps * TILE)
     launch(CLEAR, (), out, ceil_div(len(flags), CLEAR.threads), flags, len(flags))
     launch(
         SWIGLU_GEMM if activated else QUANTIZING_GEMM,
         (w.values.dtype, transposed, out.dtype, activated is not None),
         out,
         blocks,
-        *(x.tensor_map(TILE), source, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, gemm.PIECE_ROWS)),
+        *(x.map_of_windows(), source, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, gemm.PIECE_ROWS)),
         *(x.scales, b.scales, flags, w.scales, *scale_strides),
         *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias, out),
-        *(count, m, n, steps, band, lead, *tiling.slots_of(groups, n, blocks, band, lead), int(rounding == "rceil")),
+        *(count, m, n, steps, band, lead, slots, gap, kept, int(rounding == "rceil")),
         *(*weights, *parts(activated)),
     )
+    lines = kept * n * steps  # a row has one of 128 bytes for each step
+    launch(DISCARD, (), out, ceil_div(lines, DISCARD.threads), b.codes, lines)
 
 
 @cuda_kernel("weights_gemm", needs=(*NEEDS, ops.POWERS_OF_TWO))

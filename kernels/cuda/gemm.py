@@ -41,6 +41,13 @@ class Factor(NamedTuple):
         strides = (pitch, self.values.stride(0) * size if batch > 1 else pitch * rows)
         return TensorMap(self.values.data_ptr(), torch.uint8, (depth * size, rows, batch), strides, (128, box_rows))
 
+    def map_of_windows(self) -> TensorMap:
+        """Of one matrix, as every run of 128 of its rows. A shorter matrix is its only window."""
+        whole = self.tensor_map(TILE)
+        (depth, rows, _), (pitch, _) = whole.sizes, whole.byte_strides
+        height = min(rows, TILE)
+        return whole._replace(sizes=(depth, height, rows - height + 1), byte_strides=(pitch, pitch))
+
 
 def map_of_rows(out: Tensor, box_rows: int) -> TensorMap:
     """Of a contiguous matrix, in boxes 128 bytes wide."""
@@ -84,7 +91,8 @@ def multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Ten
         (wgrad, a.scales is not None, halves, out.dtype, store, accumulate),
         out,
         blocks,
-        *(a.tensor_map(TILE), b.tensor_map(halves * TILE // 2), result, a.scales, b.scales),
+        a.tensor_map(TILE) if wgrad else a.map_of_windows(),
+        *(b.tensor_map(halves * TILE // 2), result, a.scales, b.scales),
         *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias),
         out,
         *(*strides, count, m, n, steps, band),

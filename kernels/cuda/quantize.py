@@ -6,13 +6,16 @@ from torch import Tensor
 from moe_mx.kernels import ops
 from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors, parts
 from moe_mx.kernels.cuda.driver import Entry, launch
-from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, Tokens, ceil_div, round_up
+from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, RoutedTokens, Tokens, ceil_div, round_up
 
 TOKENS = Entry("quantize.cu", "quantize_tokens", TILE_THREADS)
 MATRICES = Entry("quantize.cu", "quantize_matrices", TILE_THREADS)
+SCATTER_CODES = Entry("scatter.cu", "scatter_codes", 256)
+GATHER_SCALES = Entry("scatter.cu", "gather_scales", TILE)
 DEQUANTIZE = Entry("quantize.cu", "dequantize_rows", TILE_THREADS)
 
-GATHER_BYTES = 6 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
+GATHER_BYTES = 2 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
+MANY_ROWS, MANY_CODES = 4, 1 << 26  # with fewer rows to a token, or codes in all, the gather is as fast
 
 
 def _quantize_matrices(x: Tensor, region: Region, rounding: str, codes: Tensor, scales: Tensor, blocked: bool) -> None:
@@ -72,15 +75,41 @@ def bands(x: Tokens, groups: Groups) -> tuple[tuple[int, int], int]:
     tokens, width = x.values.shape
     band = tiles = ceil_div(width, TILE)
     if groups.rows > tokens:
-        most = max(2, GATHER_BYTES // (tokens * TILE * x.values.element_size()))
+        most = max(1, GATHER_BYTES // (tokens * TILE * x.values.element_size()))
         band = ceil_div(tiles, ceil_div(tiles, most))
     return (groups.num_chunks * band, ceil_div(tiles, band)), band
+
+
+def scatter(x: RoutedTokens, groups: Groups, rounding: str) -> Operand:
+    """The rowwise operand under shared scales, from floats in vectors that have `places`."""
+    assert x.places is not None
+    values, (tokens, top_k), width = x.values, x.places.shape, x.values.shape[1]
+    out, tiles = Operand.empty_rowwise(groups, width, Region.ROW), ceil_div(width, TILE)
+    scales = out.scales.new_empty((tokens, tiles))
+    launch(
+        SCATTER_CODES,
+        (values.dtype,),
+        values,
+        ceil_div(scales.numel() * TILE, SCATTER_CODES.threads * 16),
+        *(values, values.stride(0), x.places, out.codes, scales),
+        *(tokens, top_k, groups.rows, width, int(rounding == "rceil")),
+    )
+    launch(GATHER_SCALES, (), values, groups.num_chunks, scales, x.gather, groups.chunks, out.scales, tiles)
+    return out
+
+
+def _gains_by_scatter(x: RoutedTokens, rows: int) -> bool:
+    tokens, width = x.values.shape
+    is_large = rows * width >= MANY_CODES and rows >= MANY_ROWS * tokens
+    return is_large and x.places is not None and x.scales is None and in_vectors(x.values)
 
 
 @cuda_kernel("quantize_tokens", formats=("e4m3",))
 def quantize_tokens(
     x: Tokens, groups: Groups, rowwise: Region | None, colwise: Region | None, rounding: str
 ) -> tuple[Operand | None, Operand | None]:
+    if rowwise is Region.ROW and not colwise and isinstance(x, RoutedTokens) and _gains_by_scatter(x, groups.rows):
+        return scatter(x, groups, rounding), None
     values, width = x.values, x.values.shape[1]
     by_row = Operand.empty_rowwise(groups, width, rowwise) if rowwise else None
     by_column = Operand.empty_colwise(groups, width, colwise) if colwise else None

@@ -17,6 +17,8 @@ BAND_COLUMNS = 2048
 FEW_STEPS = 2  # so shallow a B fits in L2, and whole rows are faster to write
 LEAD_STEPS, LEAD_SHARE = 8, 1 / 6  # a panel stays ahead of its tiles by these steps, and this share of its depth
 SLOT_WAVES = 1.5  # a slot is reused this many waves of tiles after its last was handed out; at 1, panels wait
+KEPT_BYTES = 24 << 20  # what every multiprocessor reads lies in both halves of L2
+KEPT_TURNS = 4  # with fewer experts to a slot, keeping it saves less than the launch that frees it
 
 SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
 
@@ -55,6 +57,11 @@ def slots_of(groups: Groups, columns: int, blocks: int, band: int, lead: int) ->
     narrowest = ceil_div(columns, 2 * TILE) % band or band
     gap = max(2 * (ceil_div(lead, narrowest) + 1), ceil_div(2 * lead + round(SLOT_WAVES * blocks), narrowest))
     return 1 + ceil_div(gap * groups.num_groups, likely_chunks(groups)), gap
+
+
+def kept_slots(slots: int, groups: int, slot_bytes: int) -> int:
+    """How many of the shared slots L2 is asked to keep: all or none."""
+    return slots if slots * slot_bytes <= KEPT_BYTES and slots * KEPT_TURNS <= groups else 0
 
 
 @functools.lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ from moe_mx.formats.weight import Weight
 from moe_mx.functional import low_rank, probe, products
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import Activation
-from moe_mx.kernels.operands import Region, Routing, RowWeights, Tokens
+from moe_mx.kernels.operands import Region, RoutedTokens, Routing, RowWeights, Tokens
 
 NO_FACTORS: tuple[Tensor | None, Tensor | None] = None, None
 
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
         return cls(routing.offs, routing.slots.shape[0], by_slot, routing.tokens, routing.rows)
 
     def gathered(self, x: Tokens) -> Tokens:
-        return Tokens(x.values, x.scales, self.tokens)
+        return RoutedTokens.of(x, self.tokens, self.places)
 
     def combined(self, y: Tensor, dtype: torch.dtype, s: Settings) -> Tensor:
         return y.to(dtype) if self.places is None else ops.combine(y, self.places, dtype, s.backend)

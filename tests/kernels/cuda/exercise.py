@@ -8,8 +8,8 @@ from moe_mx.formats.weight import LowRank, Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import SWIGLU
-from moe_mx.kernels.cuda import converting
-from moe_mx.kernels.operands import Region, RowWeights, StoredWeights, Tokens
+from moe_mx.kernels.cuda import converting, quantize
+from moe_mx.kernels.operands import Region, RoutedTokens, RowWeights, StoredWeights, Tokens
 from moe_mx.kernels.reference import quantize as reference
 from tests.helpers import layer_problem, problem, run, run_layer
 
@@ -49,7 +49,9 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     codes, scales = (t[0] for t in ops.quantize(x[None], Region.ROW, "rceil", "cuda"))
     groups = ops.plan_groups(offs, len(x), "cuda")
     ops.quantize_tokens(Tokens(codes, scales), groups, Region.ROW, Region.ROW, "rceil", "cuda")
-    ops.route(spoil_ids(torch.randint(4, (2100, 2), device=device)), 3, "cuda")
+    routing = ops.route(spoil_ids(torch.randint(4, (len(x), 9), device=device)), 3, "cuda")
+    routed = ops.plan_groups(spoil_offsets(routing.offs), len(routing.tokens), "cuda")
+    quantize.scatter(RoutedTokens.of(Tokens(x.detach()), routing.tokens, routing.rows), routed, "rceil")
     ops.cast(w.detach()[0].mT[1:], torch.float32, "cuda")
     ops.to_blocked(scales[None], "cuda")
     ops.to_blocked_groups(scales, groups, 0, "cuda")

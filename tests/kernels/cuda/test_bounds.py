@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("halves", [1, 2])
 def test_ragged_shapes(halves, monkeypatch):
     monkeypatch.setattr(tiling, "choose", lambda *work: tiling.Tiling(halves, 2, 6))
+    monkeypatch.setattr(tiling, "kept_slots", lambda slots, groups, size: min(slots, groups))
     assert all(t.isfinite().all() and t.any() for t in exercise("cuda"))
 
 

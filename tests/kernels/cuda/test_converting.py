@@ -127,6 +127,18 @@ def test_slots_that_are_reused_as_soon_as_can_be(stored, depth, columns, blocks,
     assert_identical(*both_ways(converting.weights_gemm_once, x, w, sizes, stored, True, BF16))
 
 
+@pytest.mark.parametrize(
+    ("experts", "load", "depth", "columns", "kept"),
+    [(128, 1024, 2048, 1536, 7), (8, 1024, 2048, 1536, 0), (128, 4096, 7168, 4096, 0)],
+    ids=["narrow", "too few to share", "too large for L2"],
+)
+def test_l2_keeps_only_small_slots_that_many_experts_share(experts, load, depth, columns, kept):
+    groups = ops.plan_groups(offsets([load] * experts, "cpu"), load * experts, "torch")
+    band = tiling.band_of(columns, 2)
+    slots, _ = tiling.slots_of(groups, columns, 132, band, tiling.lead_of(depth // TILE, 132, band))
+    assert tiling.kept_slots(slots, experts, depth * columns) == kept
+
+
 @seed(SEED)
 @settings(max_examples=CASES)
 @given(columns=st.integers(1, 30000), lead=st.integers(0, 600), blocks=st.integers(1, 66), first=st.integers(0, 999))
