@@ -26,6 +26,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import moe_mx
+from moe_mx.cli.bench.timing import short_collections
 
 Step = Callable[[], Tensor]
 
@@ -102,7 +103,6 @@ EVERYDAY = {
     "generate": 32,
 }
 SIDES: dict[str, Callable[[Any], object]] = {"grouped_mm": moe_mx.unconvert, "moe_mx": moe_mx.convert}
-ROUNDS = 2
 PROMPTS, PROMPT_LENGTH = 16, 32
 # Three e4m3 products in a row err by about 6%. No error at all means that nothing was converted.
 LEAST_ERROR, MOST_ERROR = 0.005, 0.12
@@ -142,6 +142,7 @@ def experts_error(model: Any, tokens: Tensor) -> float:
     return torch.stack(errors).max().item()
 
 
+@short_collections()
 def sustain(step: Step, seconds: float) -> float:
     """Milliseconds a step, over at least `seconds`. Each step's result is read, which waits for the GPU."""
     start, steps = time.perf_counter(), 0
@@ -155,7 +156,7 @@ def compare(model: Any, step: Step, args: argparse.Namespace) -> dict[str, Any]:
     """The sides take turns on one model. A power-limited card is faster in a burst, so each warms up first."""
     on_gpu = args.device == "cuda"
     sides: dict[str, dict[str, Any]] = {side: {"rounds": []} for side in SIDES}
-    for _ in range(ROUNDS):
+    for _ in range(args.rounds):
         for side, switch in SIDES.items():
             switch(model)
             sustain(step, args.seconds)
@@ -242,6 +243,7 @@ def parse() -> argparse.Namespace:
     add("--no-optimizer", action="store_true", help="time forward and backward only")
     add("--generate", type=int, default=0, metavar="TOKENS", help=f"also generate for {PROMPTS} prompts")
     add("--seconds", type=float, default=0.6, help="how long to warm up, and then to time, each side in each round")
+    add("--rounds", type=int, default=2, help="how often the sides take turns")
     add("--profile", action="store_true", help="list each side's slowest kernels")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--toy", action="store_true", help="narrow layers, to try the script without a GPU")
@@ -251,8 +253,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f"{', '.join(sorted(unknown))} must be one of {', '.join(MODELS)}")
-    if min(args.layers, *args.batch, args.length) < 1:
-        parser.error("--layers, --batch and --length must be at least 1")
+    if min(args.layers, *args.batch, args.length, args.rounds) < 1:
+        parser.error("--layers, --batch, --length and --rounds must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU; to try the script without one, pass --device cpu --toy --length 16")
     return args

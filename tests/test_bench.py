@@ -1,10 +1,11 @@
+import gc
 import json
 
 import pytest
 import torch
 
 from moe_mx.cli import main
-from moe_mx.cli.bench import breakdown, layer, measure, model, report, shapes
+from moe_mx.cli.bench import breakdown, layer, measure, model, report, shapes, timing
 from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, devices, problem, run
 
@@ -178,3 +179,18 @@ def test_loads_are_ragged_or_skewed_as_asked():
     assert sizes.sum() == 65536 and (sizes % 128).all() and sizes.max() / sizes.min() < 1.3 / 0.7
     index = shapes.choices(shapes.LAYERS["llama4"], 0.5, torch.device("cpu"))
     assert (index == 0).float().mean().item() == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_collection_within_a_timing_passes_over_older_objects_and_frees_new_cycles():
+    older, seen, freed = [], [], []
+
+    def step():
+        cycle = []
+        cycle.append(cycle)
+        del cycle
+        freed.append(gc.collect())
+        seen.append(any(each is older for each in gc.get_objects()))
+
+    timing.Clock(torch.device("cpu"), 1e-6).ms(step)
+    assert seen and not any(seen) and all(freed)
+    assert any(each is older for each in gc.get_objects())

@@ -1,8 +1,10 @@
 """Timing at sustained load. A GPU at its power limit runs a short burst up to a quarter faster than a training run."""
 
+import contextlib
+import gc
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -14,6 +16,16 @@ Result = TypeVar("Result")
 
 # After a change of load an H100's clock swings with about this period, and a part of one swing is up to 5% off.
 SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def short_collections() -> Iterator[None]:
+    """Python collects only new objects meanwhile. A pass over all of torch's takes up to 0.3 s, on whichever side."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def captured(step: Callable[[], Result]) -> Callable[[], Result]:
@@ -63,6 +75,7 @@ class Clock:
         spans = [self._between(start, end) for start, end in pairwise(marks)]
         return [sum(spans[i :: len(steps)]) / timed for i in range(len(steps))]
 
+    @short_collections()
     def each_ms(self, steps: Sequence[Step]) -> list[float]:
         """The mean time of each step, as they run in turn."""
         rounds = math.ceil(1e3 * self.seconds / sum(self._run(steps, 1, 2)))
