@@ -15,7 +15,7 @@ GATHER_SCALES = Entry("scatter.cu", "gather_scales", TILE)
 DEQUANTIZE = Entry("quantize.cu", "dequantize_rows", TILE_THREADS)
 
 GATHER_BYTES = 2 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
-MANY_ROWS, MANY_CODES = 4, 1 << 26  # with fewer rows to a token, or codes in all, the gather is as fast
+MANY_ROWS, MANY_CODES = 4, 1 << 26  # the least rows to a token, and codes in all, thought to repay a second launch
 
 
 def _quantize_matrices(x: Tensor, region: Region, rounding: str, codes: Tensor, scales: Tensor, blocked: bool) -> None:

@@ -18,7 +18,7 @@ FEW_STEPS = 2  # so shallow a B fits in L2, and whole rows are faster to write
 LEAD_STEPS, LEAD_SHARE = 8, 1 / 6  # a panel stays ahead of its tiles by these steps, and this share of its depth
 SLOT_WAVES = 1.5  # a slot is reused this many waves of tiles after its last was handed out; at 1, panels wait
 KEPT_BYTES = 24 << 20  # what every multiprocessor reads lies in both halves of L2
-KEPT_TURNS = 4  # with fewer experts to a slot, keeping it saves less than the launch that frees it
+KEPT_TURNS = 4  # the least experts to a slot that are thought to repay the launch that frees it
 
 SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
 

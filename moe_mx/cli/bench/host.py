@@ -13,6 +13,7 @@ from torch import Tensor
 
 from moe_mx.cli.bench import shapes
 from moe_mx.cli.bench.measure import LAYER_TOLERANCE, OP_TOLERANCE, Setup, stepper, worst_error
+from moe_mx.cli.bench.timing import short_collections
 from moe_mx.functional.grouped import grouped_mm
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.nn.experts import Experts
@@ -56,6 +57,7 @@ def _layer(setup: Setup) -> Sides:
     return sides
 
 
+@short_collections()
 def _ms(steps: Sequence[Step]) -> float:
     start = time.perf_counter()
     for step in steps:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from moe_mx import parallel
 from moe_mx.cli.bench.shapes import LayerShape, choices
+from moe_mx.cli.bench.timing import short_collections
 from moe_mx.cli.doctor import environment
 from moe_mx.config import Config
 from moe_mx.errors import UsageError
@@ -83,6 +84,7 @@ def _error(results: list[Tensor], expected: list[Tensor], ranks: Ranks) -> float
     return _largest(torch.stack(errors).max().item(), ranks)
 
 
+@short_collections()
 def _ms(step: Step, seconds: float, ranks: Ranks) -> float:
     """The slowest rank's mean, after a warm-up as long. All ranks must take equally many steps."""
 
