@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import itertools
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -349,6 +350,7 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
 def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options, monkeypatch):
     launched, launch = [], graphs.Graph.launch
     monkeypatch.setattr(graphs.Graph, "launch", lambda *args: launched.append(launch(*args)) or launched[-1])
+    gc.collect()  # earlier tests' tensors, if freed within a round, would give the steps new addresses
     layer, *inputs = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
     with scope():
         for _ in range(3):
@@ -360,5 +362,5 @@ def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options
                 target.detach().copy_(value)
             for _ in range(5 * graphs.SIGHTINGS):
                 assert_same(run_layer(layer, *inputs), expected)
-            assert launched[-2:] == [True, True]
+            assert launched[-2:] == [True, True], "".join("G" if by_graph else "." for by_graph in launched)
         assert_same(captured(lambda: run_layer(layer, *inputs))(), expected)
