@@ -98,7 +98,8 @@ struct Writer {
 
   DEVICE void stage(const float (&sum)[64], int half) {
     const int first = half * Each::PER_HALF % Each::ROUND;
-    if (first == 0) barrier_wait(staging.sent(warp / 4), parity ^= 1);
+    // A round's later waits pass at once. They keep ptxas from packing these sums ahead of the products just started.
+    barrier_wait(staging.sent(warp / 4), parity ^= first == 0);
     UNROLL for (int i = 0; i < Each::PER_HALF; ++i)
       stage_piece<STORE, Out>(sum, i * 64 / Each::PER_HALF, staging.piece(warp / 4, first + i), warp);
     if (first + Each::PER_HALF == Each::ROUND) barrier_arrive_once(staging.staged(warp / 4));

@@ -340,8 +340,11 @@ DEVICE void wait_for_stores() {
 
 // Passing data to other blocks through global memory, where TMA may write it and read it.
 
-// Waits until this thread's stores by TMA are written.
-DEVICE void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+// Waits until this thread's stores by TMA, but for its last LEFT commits, are written.
+template <int LEFT = 0>
+DEVICE void complete_stores() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(LEFT) : "memory");
+}
 
 // Sets a flag once every store that this thread knows of is visible on the whole GPU, which takes over a microsecond.
 DEVICE void announce(u32* flag, u32 value) {

@@ -96,12 +96,13 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
       });
     } else if (warp == MATH_WARPS + 2) {
       const TileScales stored{scale_bytes, nullptr, group_stride, column_stride, step_stride};
+      u32 parities = 0;
       tiles.for_each([&](const Tile& tile) {
         if (tile.rows != PANEL_ROWS) return;
         if (const int owner = slots.last_owner(tile.group, tile.first_batch); owner >= 0)
           wait_for_receipts(flags_of(owner, tile.column) + HALVES, slots.chunks_of(owner));
-        store_panel<W>(outbox, b, b_scales, stored, tile, result_column<SWIGLU>(tile.column, n), n, steps,
-                       tile.first_batch < kept_slots);
+        store_panel<W>(outbox, parities, b, b_scales, stored, tile, result_column<SWIGLU>(tile.column, n), n,
+                       steps, tile.first_batch < kept_slots);
       });
     } else {
       Sender<Out, Store::ROWS, false, true, HALVES, Stay::BRIEFLY, SWIGLU> sender{result, ring.staging()};
@@ -118,8 +119,7 @@ void quantizing_gemm(const __grid_constant__ TensorMap a, const __grid_constant_
       if (tile.rows != PANEL_ROWS) return false;
       u32 own = warp;
       pin(own);  // or its addresses are worked out once, and take registers from the products
-      _Pragma("unroll 1") for (int step = 0; step < steps; ++step)
-        convert_tile<W, TRANSPOSED>(ring, outbox, own, rceil);
+      convert_panel<W, TRANSPOSED>(ring, outbox, own, steps, rceil);
       return true;
     });
   }

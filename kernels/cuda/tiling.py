@@ -17,7 +17,8 @@ BAND_COLUMNS = 2048
 FEW_STEPS = 2  # so shallow a B fits in L2, and whole rows are faster to write
 LEAD_STEPS, LEAD_SHARE = 8, 1 / 6  # a panel stays ahead of its tiles by these steps, and this share of its depth
 SLOT_WAVES = 1.5  # a slot is reused this many waves of tiles after its last was handed out; at 1, panels wait
-KEPT_BYTES = 24 << 20  # what every multiprocessor reads lies in both halves of L2
+SMALL_SLOTS = 24 << 20  # bytes in all; what every multiprocessor reads lies in both halves of L2
+KEPT_BYTES = 9600 << 10  # what an H100 sets aside for `evict_last` by default; more lines evict one another
 KEPT_TURNS = 4  # the least experts to a slot that are thought to repay the launch that frees it
 
 SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
@@ -60,8 +61,9 @@ def slots_of(groups: Groups, columns: int, blocks: int, band: int, lead: int) ->
 
 
 def kept_slots(slots: int, groups: int, slot_bytes: int) -> int:
-    """How many of the shared slots L2 is asked to keep: all or none."""
-    return slots if slots * slot_bytes <= KEPT_BYTES and slots * KEPT_TURNS <= groups else 0
+    """How many of the shared slots L2 is asked to keep."""
+    is_worthwhile = slots * slot_bytes <= SMALL_SLOTS and slots * KEPT_TURNS <= groups
+    return min(slots, KEPT_BYTES // slot_bytes) if is_worthwhile else 0
 
 
 @functools.lru_cache(maxsize=4096)

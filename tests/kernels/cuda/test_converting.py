@@ -129,8 +129,8 @@ def test_slots_that_are_reused_as_soon_as_can_be(stored, depth, columns, blocks,
 
 @pytest.mark.parametrize(
     ("experts", "load", "depth", "columns", "kept"),
-    [(128, 1024, 2048, 1536, 7), (8, 1024, 2048, 1536, 0), (128, 4096, 7168, 4096, 0)],
-    ids=["narrow", "too few to share", "too large for L2"],
+    [(128, 1024, 2048, 1536, 3), (128, 1024, 768, 1024, 12), (8, 1024, 2048, 1536, 0), (128, 4096, 7168, 4096, 0)],
+    ids=["some fit", "all fit", "too few to share", "too large for L2"],
 )
 def test_l2_keeps_only_small_slots_that_many_experts_share(experts, load, depth, columns, kept):
     groups = ops.plan_groups(offsets([load] * experts, "cpu"), load * experts, "torch")
@@ -225,6 +225,18 @@ def test_a_full_gpu_repeats_bit_for_bit(kernel):
     pairs = [(w, both_ways(kernel, x, w, sizes, BF16, False, BF16)[1]) for w in weights]
     a, groups = tokens_of(x, sizes)
     assert all(torch.equal(converted(kernel, a, StoredWeights(w), groups, BF16), right) for w, right in pairs * 50)
+
+
+@pytest.mark.gpu
+@sources
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 7])
+def test_codes_leave_a_borrowed_stage_before_it_is_loaded_again(stored, steps):
+    """Small experts make panels and tiles alternate closely, and panels end at every stage of the ring."""
+    sizes = [(i * 97) % 300 for i in range(96)]
+    x, w = varied(sum(sizes), steps * TILE, rows=1), varied(96, 1024, steps * TILE, rows=TILE) / 50
+    for transposed in [False, True] * 5:
+        actual, expected = both_ways(converting.weights_gemm_once, x, w, sizes, stored, transposed, BF16)
+        assert torch.equal(actual, expected) and expected.any(1).all()
 
 
 @pytest.mark.gpu
