@@ -1,11 +1,12 @@
 import gc
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from moe_mx.cli import main
-from moe_mx.cli.bench import breakdown, layer, measure, model, report, shapes, timing
+from moe_mx.cli.bench import breakdown, layer, measure, model, parallel, report, shapes, timing
 from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, devices, problem, run
 
@@ -194,3 +195,18 @@ def test_a_collection_within_a_timing_passes_over_older_objects_and_frees_new_cy
     timing.Clock(torch.device("cpu"), 1e-6).ms(step)
     assert seen and not any(seen) and all(freed)
     assert any(each is older for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("slow_call", range(4))
+@pytest.mark.parametrize("module", [timing, parallel])
+def test_a_slow_early_call_does_not_shorten_the_windows(module, slow_call, monkeypatch):
+    cpu, seconds = torch.device("cpu"), []
+    monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    monkeypatch.setattr(parallel, "_largest", lambda value, ranks: value)
+
+    def step():
+        seconds.append(0.5 if len(seconds) == slow_call else 1 / 128)
+
+    ms = timing.Clock(cpu, 1.0).ms(step) if module is timing else parallel._ms(step, 1.0, SimpleNamespace(device=cpu))
+    assert ms == 1000 / 128
+    assert 2 * 128 < len(seconds) <= 2 * 128 + 6

@@ -96,7 +96,7 @@ def _ms(step: Step, seconds: float, ranks: Ranks) -> float:
             torch.cuda.synchronize()
         return _largest(time.perf_counter() - start, ranks) / rounds
 
-    rounds = math.ceil(seconds / mean(2))
+    rounds = math.ceil(seconds / min(mean(1) for _ in range(4)))  # the first calls compile and record
     mean(rounds)
     return 1e3 * mean(rounds)
 

@@ -78,7 +78,9 @@ class Clock:
     @short_collections()
     def each_ms(self, steps: Sequence[Step]) -> list[float]:
         """The mean time of each step, as they run in turn."""
-        rounds = math.ceil(1e3 * self.seconds / sum(self._run(steps, 1, 2)))
+        # A slow early call, such as the one that records a launch plan, must not shorten the windows.
+        trial_ms = min(sum(self._run(steps, 1, 1)) for _ in range(3))
+        rounds = math.ceil(1e3 * self.seconds / trial_ms)
         return self._run(steps, rounds, rounds)
 
     def ms(self, step: Step) -> float:
