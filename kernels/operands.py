@@ -96,6 +96,7 @@ class Operand(NamedTuple):
     rowwise tokens   [rows, padded width]      [chunks, depth tiles, 512]; rows of no group hold anything
     colwise tokens   [chunks, width, 128]      [chunks, row tiles, 1, 512]; a chunk's tokens are the depth
 
+    The colwise codes of a chunk that is not in use are zeros, and a kernel may rely on that.
     The scale of a tile's row r and block c is its byte (r % 32) * 16 + (r // 32) * 4 + c.
     """
 
