@@ -99,16 +99,28 @@ def _are_views(results: list[Any], args: list[Any]) -> bool:
     return all(isinstance(x, Tensor) and any(x.untyped_storage() is each for each in storages) for x in results)
 
 
-def _pack(buffers: Sequence[_Buffer]) -> dict[_Buffer, int]:
-    """An offset for each, so that two overlap only if no launch lies in the lives of both. The largest go first."""
-    offsets: dict[_Buffer, int] = {}
+def _first_gap(buffer: _Buffer, offsets: dict[_Buffer, int]) -> int:
+    """The lowest offset at which it overlaps none of these that is in use at any launch of its own life."""
+    offset = 0
+    for other in sorted(offsets, key=offsets.__getitem__):
+        if other.first <= buffer.last and buffer.first <= other.last and offsets[other] < offset + buffer.size:
+            offset = max(offset, round_up(offsets[other] + other.size, ALIGNMENT))
+    return offset
+
+
+def _pack(buffers: Sequence[_Buffer], results: Sequence[_Buffer]) -> list[dict[_Buffer, int]]:
+    """The offsets of the buffers that lie in each result, and last of those in the scratch buffer.
+
+    A result has room for those whose last launch comes before its first. The largest are placed first.
+    """
+    rooms: list[dict[_Buffer, int]] = [{} for _ in range(len(results) + 1)]
     for buffer in sorted(buffers, key=lambda each: -each.size):
-        offset = 0
-        for other in sorted(offsets, key=offsets.__getitem__):
-            if other.first <= buffer.last and buffer.first <= other.last and offsets[other] < offset + buffer.size:
-                offset = max(offset, round_up(offsets[other] + other.size, ALIGNMENT))
-        offsets[buffer] = offset
-    return offsets
+        for room, result in zip(rooms, (*results, None), strict=True):
+            offset = _first_gap(buffer, room)
+            if result is None or (buffer.last < result.first and offset + buffer.size <= result.size):
+                room[buffer] = offset
+                break
+    return rooms
 
 
 class _Plan(NamedTuple):
@@ -138,12 +150,12 @@ def _plan_of(recorder: _Recorder, results: Results, device: torch.device) -> _Pl
         ):
             return None  # the result is not the whole of an allocation
         kept.append(buffer)
-    packed = _pack([each for each in recorder.allocated if each.last >= 0 and each not in kept])
-    scratch = max((offset + each.size for each, offset in packed.items()), default=0)
+    rooms = _pack([each for each in recorder.allocated if each.last >= 0 and each not in kept], kept)
+    scratch = max((offset + each.size for each, offset in rooms[-1].items()), default=0)
     if scratch > MOST_SCRATCH:
         return None
-    own = [*recorder.inputs, *kept]
-    where = {each: (index, 0) for index, each in enumerate(own)} | {each: (len(own), at) for each, at in packed.items()}
+    where = {each: (index, 0) for index, each in enumerate((*recorder.inputs, *kept))}
+    where |= {each: (index, at) for index, room in enumerate(rooms, len(recorder.inputs)) for each, at in room.items()}
     places = [(where[each][0], where[each][1] + offset) if each else None for each, offset in recorder.places]
     forms = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
     choices = {choice.request: choice for choice in recorder.trace.choices}

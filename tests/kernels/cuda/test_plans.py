@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moe_mx
 from moe_mx import Config
@@ -127,26 +129,26 @@ def allocations(step):
     return sum(event.name in ("aten::empty", "aten::empty_strided") for event in profile.events())
 
 
-def launches_of(fake, step, given):
+def launches_of(fake, step, inputs):
     """Each launch's constants, and its addresses: as a place in an input or a result, or else as "scratch"."""
     fake.launches.clear()
-    tensors = [*given, *step()]
+    tensors = [*inputs, *step()]
 
     def place(address):
         inside = (i for i, x in enumerate(tensors) if 0 <= address - x.data_ptr() < x.nbytes)
         return next(((i, address - tensors[i].data_ptr()) for i in inside), "scratch" if address else None)
 
-    return [(constants, list(map(place, addresses))) for constants, addresses in fake.launches], len(given)
+    return [(constants, list(map(place, addresses))) for constants, addresses in fake.launches], len(inputs)
 
 
 @pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
 def test_a_replay_launches_what_the_pass_would(fake, options):
     def launches():
         layer, *inputs = layer_problem(300, 136, 72, 4, 2, "cpu", SHARED, **options)
-        found, given = launches_of(fake, lambda: run_layer(layer, *inputs), [*inputs, *layer.parameters()])
+        found, count = launches_of(fake, lambda: run_layer(layer, *inputs), [*inputs, *layer.parameters()])
         # A freed buffer's memory may become a result's, so only the inputs can be told apart for sure.
         return [
-            (constants, [p if p is None or (p != "scratch" and p[0] < given) else "own" for p in places])
+            (constants, [p if p is None or (p != "scratch" and p[0] < count) else "own" for p in places])
             for constants, places in found
         ]
 
@@ -264,13 +266,42 @@ def test_a_main_grad_without_memory_is_not_taken_for_a_null_argument(fake):
     assert None in places and (0, 0) not in places
 
 
-def test_buffers_share_scratch_only_while_their_lives_do_not_meet():
+def test_buffers_whose_lives_do_not_meet_share_scratch():
     lives = [(5000, 0, 1), (3000, 1, 2), (4000, 2, 3), (100, 0, 3), (5000, 3, 3)]
-    offsets = plans._pack([plans._Buffer(0, *life) for life in lives])
-    for a, b in itertools.combinations(offsets, 2):
-        apart = offsets[a] + a.size <= offsets[b] or offsets[b] + b.size <= offsets[a]
-        assert apart or a.last < b.first or b.last < a.first
+    (offsets,) = plans._pack([plans._Buffer(0, *life) for life in lives], [])
     assert max(offsets[each] + each.size for each in offsets) < sum(size for size, _, _ in lives)
+
+
+BUFFERS = st.builds(
+    lambda size, first, launches: plans._Buffer(0, size, first, first + launches),
+    *(st.integers(1, 9000), st.integers(0, 6), st.integers(0, 2)),
+)
+
+
+@given(buffers=st.lists(BUFFERS, max_size=12), results=st.lists(BUFFERS, max_size=3))
+def test_no_launch_overwrites_a_buffer_in_use_or_a_result_that_is_begun(buffers, results):
+    rooms = plans._pack(buffers, results)
+    assert sorted(id(each) for room in rooms for each in room) == sorted(map(id, buffers))
+    for room, result in zip(rooms, (*results, None), strict=True):
+        for each, offset in room.items():
+            assert offset % plans.ALIGNMENT == 0
+            assert result is None or (each.last < result.first and offset + each.size <= result.size)
+        for a, b in itertools.combinations(room, 2):
+            apart = room[a] + a.size <= room[b] or room[b] + b.size <= room[a]
+            assert apart or a.last < b.first or b.last < a.first
+
+
+def test_a_replay_works_in_a_result_until_the_launch_that_writes_it(fake):
+    @plans.planned
+    def step(x):
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            x = ops.cast(x, dtype, "cuda")
+        return [x]
+
+    x = torch.ones(2000)
+    step(x), step(x)
+    launches, _ = launches_of(fake, lambda: step(x), [x])
+    assert [places for _, places in launches] == [[(0, 0), (1, 0)], [(1, 0), "scratch"], ["scratch", (1, 0)]]
 
 
 def test_a_pass_that_runs_torch_or_reads_one_tensor_twice_gets_no_plan(fake):
@@ -342,6 +373,21 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
     with registry.watching():
         unplanned = allocations(lambda: run_layer(*problems[0]))
     assert 0 < allocations(lambda: run_layer(*problems[0])) < unplanned / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
+def test_gradients_whose_memory_served_as_scratch_have_the_bits_of_the_pass(options, monkeypatch):
+    """Many experts with many rows: a GEMM discards lines of L2 in what then becomes a gradient. One expert has none."""
+    lodgers, pack = [], plans._pack
+    monkeypatch.setattr(plans, "_pack", lambda *args: lodgers.append((rooms := pack(*args))[:-1]) or rooms)
+    layer, x, index, weights, dy = layer_problem(8192, 1024, 512, 96, 8, "cuda", Config(), **options)
+    inputs = layer, x, index.clamp(min=1), weights, dy
+    with registry.watching():
+        expected = run_layer(*inputs)
+    for _ in range(2 * graphs.SIGHTINGS):
+        assert_same(run_layer(*inputs), expected)
+    assert max(each.size for room in lodgers[-1] for each in room) > 1 << 26
 
 
 @pytest.mark.gpu
