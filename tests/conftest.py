@@ -25,3 +25,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """The workers and their ranks share one GPU, so none may keep a large test's memory in its cache."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 29:
+        torch.cuda.empty_cache()

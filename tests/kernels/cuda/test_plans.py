@@ -398,7 +398,8 @@ def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options
     monkeypatch.setattr(graphs.Graph, "launch", lambda *args: launched.append(launch(*args)) or launched[-1])
     gc.collect()  # earlier tests' tensors, if freed within a round, would give the steps new addresses
     layer, *inputs = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
-    with scope():
+    # Autograd's own thread may free a step's tensors after the next step has begun, which has the same effect.
+    with scope(), torch.autograd.set_multithreading_enabled(False):
         for _ in range(3):
             other, *values = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
             with registry.watching():
