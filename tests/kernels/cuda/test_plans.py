@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import moe_mx
@@ -266,10 +266,12 @@ def test_a_main_grad_without_memory_is_not_taken_for_a_null_argument(fake):
     assert None in places and (0, 0) not in places
 
 
+IN_TURN = [plans._Buffer(0, *life) for life in [(5000, 0, 1), (3000, 1, 2), (4000, 2, 3), (100, 0, 3), (5000, 3, 3)]]
+
+
 def test_buffers_whose_lives_do_not_meet_share_scratch():
-    lives = [(5000, 0, 1), (3000, 1, 2), (4000, 2, 3), (100, 0, 3), (5000, 3, 3)]
-    (offsets,) = plans._pack([plans._Buffer(0, *life) for life in lives], [])
-    assert max(offsets[each] + each.size for each in offsets) < sum(size for size, _, _ in lives)
+    (offsets,) = plans._pack(IN_TURN, [])
+    assert max(offsets[each] + each.size for each in offsets) < sum(each.size for each in IN_TURN)
 
 
 BUFFERS = st.builds(
@@ -278,6 +280,7 @@ BUFFERS = st.builds(
 )
 
 
+@example(buffers=IN_TURN, results=[])
 @given(buffers=st.lists(BUFFERS, max_size=12), results=st.lists(BUFFERS, max_size=3))
 def test_no_launch_overwrites_a_buffer_in_use_or_a_result_that_is_begun(buffers, results):
     rooms = plans._pack(buffers, results)
