@@ -11,8 +11,8 @@ from moe_mx.functional.grouped import grouped_mm
 from moe_mx.functional.linear import linear
 from moe_mx.functional.probe import probe
 from moe_mx.functional.scaled import scaled_mm
+from moe_mx.integrations.checkpoints.api import export_pretrained, load_pretrained
 from moe_mx.integrations.conversion import convert, unconvert
-from moe_mx.integrations.published.api import export_pretrained, load_pretrained
 from moe_mx.integrations.quantizing import quantize_experts
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used

@@ -8,6 +8,8 @@ MOVED = {
     "dense": "nn.linear",
     "experts": "nn.experts",
     "extension": "registration",
+    "integrations.published": "integrations.checkpoints",
+    "integrations.published.saved": "integrations.checkpoints.saved",
     "moe": "nn.moe",
     "numerics": "functional.probe",
     "router": "nn.router",
@@ -16,4 +18,5 @@ MOVED = {
 
 for _old, _new in MOVED.items():
     sys.modules[f"moe_mx.{_old}"] = importlib.import_module(f"moe_mx.{_new}")
-    setattr(sys.modules["moe_mx"], _old, sys.modules[f"moe_mx.{_old}"])
+    if "." not in _old:
+        setattr(sys.modules["moe_mx"], _old, sys.modules[f"moe_mx.{_old}"])

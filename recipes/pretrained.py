@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from moe_mx.config import Config
 from moe_mx.errors import UsageError
+from moe_mx.integrations.checkpoints.api import load_pretrained
 from moe_mx.integrations.conversion import unconvert
-from moe_mx.integrations.published.api import load_pretrained
 from moe_mx.parallel.checkpoint.index import file_checksum
 
 TOKENIZER_FILES = (

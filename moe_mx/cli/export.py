@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from moe_mx.errors import UsageError
-from moe_mx.integrations.published.api import export_pretrained, load_pretrained
+from moe_mx.integrations.checkpoints.api import export_pretrained, load_pretrained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     for package in ("transformers", "accelerate", *["peft"] * bool(args.adapter)):
         if not importlib.util.find_spec(package):
             raise UsageError(f"this needs {package}: pip install {package}")
-    from moe_mx.integrations.published.exporting import check_folder
+    from moe_mx.integrations.checkpoints.exporting import check_folder
 
     for name in ("adapter_config.json", "adapter_model.safetensors") if args.adapter else ():
         if not (args.adapter / name).is_file():

@@ -9,7 +9,7 @@ from moe_mx.config import DEFAULT, Config
 from moe_mx.formats.codes import REGIONS, Codes, Format
 from moe_mx.integrations import adoption, conversion
 from moe_mx.integrations.adapter import is_ours, is_transposed
-from moe_mx.integrations.published import saved
+from moe_mx.integrations.checkpoints import saved
 from moe_mx.kernels.operands import BLOCK
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import Frozen, describe, freeze, frozen_of, parameters_of, projections

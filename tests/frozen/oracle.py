@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.frozen.checkpoints import E2M1
+from tests.integrations.checkpoints.published import E2M1
 from tests.oracle import fake_quantize
 
 

@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import moe_mx
 from moe_mx.kernels import registry
 from tests.frozen import oracle
-from tests.frozen.checkpoints import model_of, publish_fp8
 from tests.helpers import (
     LAYER_TOLERANCE,
     assert_close,
@@ -23,6 +22,7 @@ from tests.helpers import (
     layer_problem,
     scale_modes,
 )
+from tests.integrations.checkpoints.published import model_of, publish_fp8
 from tests.integrations.models import EXPERTS, batch, gradients, logits, ops_run
 
 NAMES = ("gate_up_proj", "down_proj")

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_mx
 from tests.frozen import oracle
-from tests.frozen.checkpoints import held_values, model_of, publish_fp8, publish_mxfp4
 from tests.helpers import LAYER_TOLERANCE, assert_close, assert_same, backends, devices, layer_problem, scale_modes
+from tests.integrations.checkpoints.published import held_values, model_of, publish_fp8, publish_mxfp4
 from tests.integrations.models import EXPERTS, batch, logits
 
 formats = pytest.mark.parametrize("format", ["e4m3", "e2m1"])
@@ -72,7 +72,7 @@ def test_every_mxfp4_weight_reaches_forward_and_dgrad_exactly(device, scales, sp
     """An error in the least blocks would vanish in a norm, so one-hot rows pick each weight out."""
     from moe_mx.functional.projection import project
     from moe_mx.kernels.operands import Tokens
-    from tests.frozen.checkpoints import mxfp4
+    from tests.integrations.checkpoints.published import mxfp4
 
     layer = moe_mx.Experts(1, 160, 96, config=moe_mx.Config(scales), device=device)
     moe_mx.quantize_experts(layer, "e2m1")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moe_mx.formats.codes import Codes
-from moe_mx.integrations.published import saved
-from moe_mx.integrations.published.shards import Shards
+from moe_mx.integrations.checkpoints import saved
+from moe_mx.integrations.checkpoints.shards import Shards
 from moe_mx.kernels.operands import BLOCK, TILE, ceil_div
 
 FP8_SCALES = "_scale_inv"

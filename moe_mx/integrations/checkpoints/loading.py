@@ -18,10 +18,10 @@ from transformers.utils import cached_file
 from moe_mx.config import Config
 from moe_mx.formats.codes import Codes
 from moe_mx.integrations import conversion, quantizing
-from moe_mx.integrations.published import saved
-from moe_mx.integrations.published.layouts import check_scheme, stored_tensors
-from moe_mx.integrations.published.shards import Shards
-from moe_mx.integrations.published.sources import Source, sources_of
+from moe_mx.integrations.checkpoints import saved
+from moe_mx.integrations.checkpoints.layouts import check_scheme, stored_tensors
+from moe_mx.integrations.checkpoints.shards import Shards
+from moe_mx.integrations.checkpoints.sources import Source, sources_of
 from moe_mx.nn.frozen import codes_of, freeze, measure_range, parameters_of, projections, thaw
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")

@@ -11,8 +11,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from moe_mx.formats.codes import Codes, batches
-from moe_mx.integrations.published import saved
-from moe_mx.integrations.published.layouts import Stored, as_e8m0
+from moe_mx.integrations.checkpoints import saved
+from moe_mx.integrations.checkpoints.layouts import Stored, as_e8m0
 from moe_mx.kernels.operands import TILE, ceil_div
 from moe_mx.nn.frozen import Frozen
 

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import moe_mx
 from moe_mx.formats import codes
-from tests.frozen import checkpoints
-from tests.frozen.checkpoints import held_values, model_of, publish_fp8, publish_mxfp4
+from tests.integrations.checkpoints import published
+from tests.integrations.checkpoints.published import held_values, model_of, publish_fp8, publish_mxfp4
 
 EXPERTS = "model.layers.1.mlp.experts"
 WEIGHT = f"{EXPERTS}.2.up_proj.weight"
@@ -142,15 +142,15 @@ def edited(changes):
     """`changes` maps a tensor's name to a function of it, or to None to drop it."""
 
     def edit(folder):
-        tensors = checkpoints.read(folder)
+        tensors = published.read(folder)
         tensors |= {key: change and change(tensors[key]) for key, change in changes.items()}
-        checkpoints.write(folder, {key: x for key, x in tensors.items() if x is not None})
+        published.write(folder, {key: x for key, x in tensors.items() if x is not None})
 
     return edit
 
 
 def scheme(**changes):
-    return lambda folder: checkpoints.write(folder, checkpoints.read(folder), checkpoints.FP8 | changes)
+    return lambda folder: published.write(folder, published.read(folder), published.FP8 | changes)
 
 
 def index(weight_map):

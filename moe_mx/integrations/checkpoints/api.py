@@ -9,7 +9,7 @@ from moe_mx import checks
 from moe_mx.formats.codes import REGIONS, Format
 
 if TYPE_CHECKING:
-    from moe_mx.integrations.published.exporting import ExportReport
+    from moe_mx.integrations.checkpoints.exporting import ExportReport
 
 
 def load_pretrained(
@@ -29,7 +29,7 @@ def load_pretrained(
     for name in ("quantization_config", "state_dict", "variant", "gguf_file"):
         if name in options:
             raise TypeError(f"load_pretrained takes no {name}: it reads model.safetensors or its shards itself")
-    from moe_mx.integrations.published.loading import load
+    from moe_mx.integrations.checkpoints.loading import load
 
     return load(os.fspath(source), format, trainable, options)
 
@@ -53,6 +53,6 @@ def export_pretrained(
     """
     checks.check_choice("format", format, tuple(REGIONS))
     checks.check_choice("merge", merge, (False, True, "stochastic"))
-    from moe_mx.integrations.published.exporting import export
+    from moe_mx.integrations.checkpoints.exporting import export
 
     return export(model, folder, format, merge, tokenizer)

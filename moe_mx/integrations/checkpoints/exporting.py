@@ -19,10 +19,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from moe_mx import files
 from moe_mx.formats.codes import Codes
 from moe_mx.integrations import conversion, quantizing
-from moe_mx.integrations.published import unwrapping
-from moe_mx.integrations.published.layouts import FP8_SCALES, MXFP4_CODES, MXFP4_SCALES, SCHEMES
-from moe_mx.integrations.published.rounding import Survival, rounded
-from moe_mx.integrations.published.shards import write_shards
+from moe_mx.integrations.checkpoints import unwrapping
+from moe_mx.integrations.checkpoints.layouts import FP8_SCALES, MXFP4_CODES, MXFP4_SCALES, SCHEMES
+from moe_mx.integrations.checkpoints.rounding import Survival, rounded
+from moe_mx.integrations.checkpoints.shards import write_shards
 from moe_mx.kernels.operands import BLOCK, TILE, ceil_div
 from moe_mx.nn.frozen import frozen_of, projections
 

@@ -11,11 +11,11 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import moe_mx
 from moe_mx.cli import main
-from moe_mx.integrations.published import shards
+from moe_mx.integrations.checkpoints import shards
 from tests.frozen import oracle
-from tests.frozen.checkpoints import held_values, model_of, publish_fp8, publish_mxfp4, read
 from tests.frozen.test_lora import lora, randomized
 from tests.helpers import assert_close, devices, error
+from tests.integrations.checkpoints.published import held_values, model_of, publish_fp8, publish_mxfp4, read
 from tests.integrations.models import EXPERTS, logits
 
 SHARED = moe_mx.Config("shared")
