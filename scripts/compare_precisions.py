@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from moe_mx.cli import main
-from moe_mx.recipes.text import python_sources, standard_library
+from moe_mx.recipes.data.text import python_sources, standard_library
 
 
 def sources() -> list[str]:

@@ -18,10 +18,11 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from moe_mx import cli
-from moe_mx.recipes.branches import free_memory
-from moe_mx.recipes.folder import METRICS, Row, read_metrics
-from moe_mx.recipes.preset import Preset, parse, read_preset
-from moe_mx.recipes.text import standard_library
+from moe_mx.recipes.data.text import standard_library
+from moe_mx.recipes.paired.branches import free_memory
+from moe_mx.recipes.run.folder import METRICS, Row, read_metrics
+from moe_mx.recipes.run.settings import parse
+from moe_mx.recipes.scratch.preset import Preset, read_preset
 
 WARM_UP = 2  # steps that build kernels and fill the allocator's cache
 

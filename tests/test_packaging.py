@@ -51,7 +51,9 @@ def test_the_wheel_is_pure_and_holds_every_file_inside_moe_mx(source, wheel):
 def test_train_runs_once_installed(source, wheel, tmp_path, route):
     site = tmp_path / "site"
     python(*INSTALL, site, wheel if route == "wheel" else f"git+{source.as_uri()}", cwd=tmp_path, path=site)
-    presets = python("-c", "import moe_mx.recipes.preset as p; print(p.BUILT_IN)", cwd=tmp_path, path=site).stdout
+    presets = python(
+        "-c", "import moe_mx.recipes.scratch.preset as p; print(p.BUILT_IN)", cwd=tmp_path, path=site
+    ).stdout
     assert presets.startswith(str(site))
     python(site / "bin" / "moe-mx", "train", "--steps", 3, cwd=tmp_path, path=site)
     rows = rows_of(tmp_path / "runs" / "tiny-mxfp8")

@@ -9,11 +9,14 @@ from moe_mx.errors import UsageError
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`, and is imported only when its command is used.
 COMMANDS = {
-    "train": ("moe_mx.recipes.train", "train a MoE language model"),
-    "finetune": ("moe_mx.recipes.finetune", "fine-tune a Hugging Face MoE"),
+    "train": ("moe_mx.recipes.scratch.train", "train a MoE language model"),
+    "finetune": ("moe_mx.recipes.hf.finetune", "fine-tune a Hugging Face MoE"),
     "export": ("moe_mx.cli.export", "write a Hugging Face MoE in block FP8 or MXFP4, to serve"),
-    "compare": ("moe_mx.recipes.compare", "compare the loss, speed and memory of two runs"),
-    "fidelity": ("moe_mx.recipes.fidelity", "measure what MXFP8 does to the loss, on a preset and data of your own"),
+    "compare": ("moe_mx.recipes.run.compare", "compare the loss, speed and memory of two runs"),
+    "fidelity": (
+        "moe_mx.recipes.paired.fidelity",
+        "measure what MXFP8 does to the loss, on your own preset and data",
+    ),
     "doctor": ("moe_mx.cli.doctor", "show the environment and the kernels chosen, and check them"),
     "bench": ("moe_mx.cli.bench.command", "time the op and the layer beside bf16"),
 }

@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing takes longer than these runs do."""
-    monkeypatch.setattr("moe_mx.recipes.recipe.plot_losses", lambda groups, path: True)
+    monkeypatch.setattr("moe_mx.recipes.run.recipe.plot_losses", lambda groups, path: True)
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from moe_mx.cli import main
-from moe_mx.recipes.packing import ANSWER, FIRST, TOKEN
-from moe_mx.recipes.tokenizer import Tokenizer
+from moe_mx.recipes.data.packing import ANSWER, FIRST, TOKEN
+from moe_mx.recipes.data.tokenizer import Tokenizer
 from tests.recipes.runs import TEXT, rows_of
 
 transformers = pytest.importorskip("transformers")

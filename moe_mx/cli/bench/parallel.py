@@ -25,7 +25,7 @@ from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import kernels_used
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.nn.experts import Experts
-from moe_mx.recipes.ranks import Ranks, start_ranks
+from moe_mx.recipes.run.ranks import Ranks, start_ranks
 
 # Ranks round their partial sums. Dividing the output's gradient by anything but a power of two also changes its codes.
 MOST_ERROR, MOST_ERROR_OF_OTHER_CODES = 0.02, 0.09

@@ -1,0 +1,1 @@
+"""`moe-mx finetune`: a Hugging Face model."""

@@ -1,0 +1,104 @@
+"""Running a transformers model on a batch: its loss, conversations that share a sequence, and its experts' loads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_mx.errors import UsageError
+from moe_mx.recipes.data.corpus import Batch
+from moe_mx.recipes.run.loss import logits_loss
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# The tokens of the sequence that tries a model out, and of its first conversation. A short one would miss attention to
+# compressed blocks, such as DeepSeek-V4's, which starts only once a conversation is as long as a block.
+PROBE, FIRST = 256, 3
+
+
+def batch_loss(model: Any, batch: Batch, packing: str | None) -> Tensor:
+    """packing: from `packing_method`, or None if a sequence holds one conversation at most."""
+    if batch.positions is None:
+        inputs = {}
+    elif packing is None:
+        inputs = {"attention_mask": (batch.positions >= 0).long()}
+    else:
+        inputs = _packed_inputs(model, batch.positions.clamp(min=0), packing)
+    outputs = model(input_ids=batch.inputs, use_cache=False, **inputs)
+    return logits_loss(outputs.logits, batch.targets) + batch.count() * _balancing(model, outputs)
+
+
+def packing_method(model: Any, length: int) -> str:
+    """How to tell this model where conversations begin. Each way is tried on it, since a model may ignore either."""
+    config = model.config.get_text_config()
+    methods = ["positions"]
+    # The auxiliary loss cannot take masks that are made beforehand.
+    if set(getattr(config, "layer_types", None) or [""]) <= ATTENTION_LAYERS and not _has_aux_loss(config):
+        methods.append("masks")
+    for method in methods:
+        if _keeps_apart(model, method, length):
+            return method
+    raise UsageError(
+        f"in {config.model_type}, a conversation would see the one before it in a sequence; "
+        "add --no-packing, and raise --batch-size to make up for it"
+    )
+
+
+def _has_aux_loss(config: Any) -> bool:
+    return getattr(config, "output_router_logits", False)
+
+
+def _packed_inputs(model: Any, positions: Tensor, method: str) -> dict[str, Any]:
+    if method == "positions":
+        return {"position_ids": positions}
+    from transformers.masking_utils import create_masks_for_generate
+
+    embeddings = positions.new_empty(*positions.shape, 0, dtype=model.dtype)  # for its shape and type
+    masks = create_masks_for_generate(model.config, embeddings, None, None, position_ids=positions)
+    return {"position_ids": positions, "attention_mask": masks}
+
+
+def _keeps_apart(model: Any, method: str, length: int) -> bool:
+    """Whether the logits of a second conversation have a gradient of exactly zero in the first."""
+    length = min(max(length, 2 * FIRST), PROBE)
+    positions = torch.tensor([[*range(FIRST), *range(length - FIRST)]], device=model.device)
+    embedded = []
+
+    def watch(module: nn.Module, args: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[0].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
+        logits = model(input_ids=positions % 32 + 2, use_cache=False, **_packed_inputs(model, positions, method)).logits
+        (gradient,) = torch.autograd.grad(logits[0, FIRST:].float().square().sum(), embedded[0])
+    return not gradient[0, :FIRST].any()
+
+
+def _balancing(model: Any, outputs: Any) -> Tensor | float:
+    """Zero, with the gradient of the model's auxiliary loss if its config asks for one. The logged loss stays pure."""
+    aux_loss = getattr(outputs, "aux_loss", None)
+    if not isinstance(aux_loss, Tensor):
+        return 0.0
+    aux_loss = aux_loss.float()
+    return getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * (aux_loss - aux_loss.detach())
+
+
+class LoadCounter:
+    """Counts the tokens that each layer's experts take in training, where the model passes them expert ids."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.counts: dict[nn.Module, Tensor] = {}
+        for module in model.modules():
+            if "has_gate" in vars(module):
+                module.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def _count(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ids = args[1] if len(args) > 1 else kwargs.get("top_k_index")
+        if module.training and ids is not None:
+            ids = ids.flatten().long()
+            # One more, for the id of an unused slot.
+            counts = self.counts.setdefault(module, ids.new_zeros(module.num_experts + 1))
+            counts.scatter_add_(0, ids, torch.ones_like(ids))
+
+    def take(self) -> list[Tensor]:
+        counts, self.counts = self.counts, {}
+        return [layer[:-1] for layer in counts.values()]

@@ -1,0 +1,1 @@
+"""`moe-mx fidelity`: runs that branch off one trunk."""

@@ -1,0 +1,44 @@
+"""A run's checkpoints: the latest, and the earlier ones that it keeps."""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from moe_mx.parallel import checkpoint
+from moe_mx.recipes.run.folder import CHECKPOINT, EARLIER
+from moe_mx.recipes.run.ranks import Ranks
+
+
+def latest(out: Path) -> Path | None:
+    return next((path for path in (out / CHECKPOINT, *_earlier(out)) if checkpoint.exists(path)), None)
+
+
+def save(out: Path, keep: int, ranks: Ranks, write: Callable[[Path], None]) -> None:
+    """With `keep` at 1, the new checkpoint replaces the latest, and any earlier ones stay."""
+    if keep > 1:
+        ranks.first(lambda: _set_aside(out))
+    write(out / CHECKPOINT)
+    if keep > 1:
+        ranks.first(lambda: _remove(_earlier(out)[keep - 1 :]))
+
+
+def _earlier(out: Path) -> list[Path]:
+    """The newest first."""
+    steps = (re.fullmatch(EARLIER + r"([1-9]\d*)", path.name) for path in out.iterdir())
+    return [out / f"{EARLIER}{step}" for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
+
+
+def _set_aside(out: Path) -> None:
+    if checkpoint.exists(out / CHECKPOINT):
+        place = out / f"{EARLIER}{checkpoint.read_extra(out / CHECKPOINT)['step']}"
+        _remove([place] if place.exists() else [])
+        (out / CHECKPOINT).rename(place)
+
+
+def _remove(paths: list[Path]) -> None:
+    """Each leaves its name first, so that a kill leaves no half of a checkpoint to resume from."""
+    for path in paths:
+        trash = path.with_name(".checkpoint.partial")
+        shutil.rmtree(trash, ignore_errors=True)
+        shutil.rmtree(path.rename(trash))

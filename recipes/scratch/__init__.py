@@ -1,0 +1,1 @@
+"""`moe-mx train`: a model from random weights."""

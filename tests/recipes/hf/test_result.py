@@ -1,0 +1,139 @@
+"""`finetune` loses nothing: not the user's files, not what the base model had, and not its own result."""
+
+import errno
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from moe_mx.recipes.hf import result
+from tests.recipes.runs import contents, losses, refusal
+from tests.recipes.tuning import arguments, finetune, make_tokenizer, transformers
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+@pytest.fixture
+def own(base, tmp_path):
+    return shutil.copytree(base, tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.safetensors",
+        "tokenizer.json",
+        "model.safetensors.index.json",
+        "chat_template.jinja",
+        "adapter_config.json",
+    ],
+)
+def test_a_users_file_in_the_way_is_refused_before_training(base, tmp_path, capsys, name):
+    (tmp_path / name).write_text("precious")
+    assert f"{name} belongs to no run" in refusal(capsys, arguments(base, tmp_path))
+    assert contents(tmp_path) == {name: b"precious"}
+
+
+def test_and_so_is_one_that_arrives_later(base, tmp_path, capsys, monkeypatch):
+    finetune(base, tmp_path, "--stop-after", 1)
+    (tmp_path / "tokenizer.json").write_text("precious")
+    assert "tokenizer.json belongs to no run" in refusal(capsys, arguments(base, tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    write = result.write_model
+    monkeypatch.setattr(result, "write_model", lambda *a: (write(*a), (tmp_path / "tokenizer.json").write_text("mine")))
+    assert "the tuned model is in" in refusal(capsys, arguments(base, tmp_path))
+    assert (tmp_path / "tokenizer.json").read_text() == "mine"
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / result.DRAFT)
+
+
+@pytest.mark.parametrize("changed", ["weights", "tokenizer"])
+@pytest.mark.parametrize("stop", [2, 4])
+def test_a_base_model_that_has_changed_is_refused(own, tmp_path, capsys, changed, stop):
+    options = tmp_path / "run", "--only", "*.experts.*"
+    finetune(own, *options, "--stop-after", stop)
+    before = contents(tmp_path / "run")
+    if changed == "weights":
+        tensors = load_file(own / "model.safetensors")
+        save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2}, own / "other", {"format": "pt"})
+        (own / "other").replace(own / "model.safetensors")
+    else:
+        make_tokenizer("{{ messages }}").save_pretrained(own)
+    assert "model.files_sha256 was" in refusal(capsys, arguments(own, *options))
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_finished_model_is_left_alone_or_trained_further(base, tmp_path):
+    finetune(base, tmp_path, "--steps", 2)
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 7}')
+    before = contents(tmp_path)
+    finetune(base, tmp_path, "--steps", 2)
+    assert contents(tmp_path) == before
+    (tmp_path / "model.safetensors").unlink()
+    finetune(base, tmp_path, "--steps", 2)
+    assert contents(tmp_path)["model.safetensors"] == before["model.safetensors"]
+    assert len(finetune(base, tmp_path)) == 4 and contents(tmp_path)["model.safetensors"] != before["model.safetensors"]
+
+
+def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(transformers.MixtralForCausalLM, "_keys_to_ignore_on_load_unexpected", ["^mtp"])
+    (own / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "own_key": 1}')
+    (own / "LICENSE").write_text("terms")
+    tensors = load_file(own / "model.safetensors") | {"mtp.weight": torch.ones(2), "extra": torch.ones(2)}
+    save_file(tensors, own / "other", {"format": "pt"})
+    (own / "other").replace(own / "model.safetensors")
+    finetune(own, tmp_path / "run", "--steps", 1)
+    assert (tmp_path / "run" / "generation_config.json").read_bytes() == (own / "generation_config.json").read_bytes()
+    early = capsys.readouterr().out.partition("kernels:")[0]
+    assert "does not load: extra, mtp.weight" in early and "not copied to the result: LICENSE" in early
+
+
+@pytest.mark.parametrize(
+    "error",
+    [kind("No space left on device") for kind in (SafetensorError, Exception)]
+    + [OSError(errno.ENOSPC, "No space left on device")],
+)
+def test_a_full_disk_at_the_end_is_named_and_costs_no_training(base, tmp_path, capsys, monkeypatch, error):
+    def fail(model, folder):
+        folder.mkdir()
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+        assert "No space left on device" in refusal(capsys, arguments(base, tmp_path, "--steps", 1))
+    assert not (tmp_path / result.DRAFT).exists()
+    finetune(base, tmp_path, "--steps", 1)
+    assert "step 1 is already done" in capsys.readouterr().out and (tmp_path / "config.json").exists()
+
+
+def test_a_disk_that_is_too_small_is_named_before_training(base, tmp_path, capsys, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "0.00 GB free" in refusal(capsys, arguments(base, tmp_path)) and contents(tmp_path) == {}
+
+
+def test_a_config_nested_too_deeply(own, tmp_path, capsys):
+    (own / "config.json").write_text('{"a": ' + "[" * 200_000)
+    assert "cannot load the config" in refusal(capsys, arguments(own, tmp_path / "run"))
+
+
+def test_a_run_of_the_first_release_goes_on_and_may_replace_its_own_model(base, tmp_path, capsys):
+    def as_released():
+        run = json.loads((tmp_path / "run" / "run.json").read_text())
+        new = ("model.loss_on", "model.packing", "model.files_sha256", "model.lora", "model.lora_modules", "eval_data")
+        run = {key: run[key] for key in ("format", "id", "settings", "device", "torch", "kernels")}
+        run["settings"] = {key: value for key, value in run["settings"].items() if key not in new}
+        (tmp_path / "run" / "run.json").write_text(json.dumps(run))
+
+    whole = finetune(base, tmp_path / "whole")
+    finetune(base, tmp_path / "run", "--stop-after", 2)
+    as_released()
+    assert "loss_on was 'all'" in refusal(capsys, arguments(base, tmp_path / "run", "--loss-on", "answers"))
+    assert losses(finetune(base, tmp_path / "run")) == losses(whole)
+    as_released()
+    before = contents(tmp_path / "run")
+    finetune(base, tmp_path / "run")
+    assert contents(tmp_path / "run") == before
+    assert len(finetune(base, tmp_path / "run", "--steps", 5)) == 5
