@@ -3,7 +3,7 @@
 import torch
 
 import moe_mx
-from scripts.sweep_transformers import VOCABULARY, tiny_model
+from tests.integrations.families import VOCABULARY, tiny_model
 
 EXPERTS = ["model.layers.0.mlp.experts", "model.layers.1.mlp.experts"]
 

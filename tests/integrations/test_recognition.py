@@ -21,7 +21,7 @@ transformers = pytest.importorskip("transformers")
 from transformers.activations import ACT2FN  # noqa: E402
 
 import moe_mx.integrations.transformers  # noqa: E402
-from scripts.sweep_transformers import MOST_ERROR, tiny_model  # noqa: E402
+from tests.integrations.families import MOST_ERROR, tiny_model  # noqa: E402
 from tests.integrations.models import ops_run  # noqa: E402
 
 

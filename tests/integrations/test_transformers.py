@@ -6,8 +6,8 @@ import transformers
 
 import moe_mx
 import moe_mx.integrations.transformers
-from scripts import sweep_transformers as sweep
 from tests.helpers import assert_close, assert_same, devices, error, gpu
+from tests.integrations import families as sweep
 from tests.integrations.models import EXPERTS, batch, gradients, logits, model_of, ops_run, quantized_layers
 
 FUSED = ["mixtral", "qwen3_moe", "deepseek_v3", "olmoe", "granitemoe", "llama4"]

@@ -142,7 +142,7 @@ def test_the_quantizer_converts_in_hardware_where_that_rounds_once(arch):
 
 
 def test_the_epilogue_example_compiles_and_a_wrong_format_does_not():
-    program = runpy.run_path(Path(__file__).parents[2] / "scripts" / "epilogue_example.py")["_relu_squared"]
+    program = runpy.run_path(Path(__file__).parents[2] / "scripts" / "examples" / "epilogue.py")["_relu_squared"]
     args = torch.float32, torch.uint8, torch.uint8, 256, 256
     with compiling_for("sm_90"):
         assert "e5m2x2" in program.warmup(*args, "e5m2", grid=(1,)).asm["ptx"]

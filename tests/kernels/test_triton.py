@@ -63,7 +63,7 @@ def test_shared_scales_are_exact_to_the_ends_of_the_stated_range(device, backend
 @triton
 @pytest.mark.parametrize("format", ["e4m3", "e5m2", "e2m1"])
 def test_the_epilogue_example_writes_the_bytes_of_quantize(device, backend, format):
-    relu_squared = runpy.run_path(ROOT / "scripts" / "epilogue_example.py")["relu_squared"]
+    relu_squared = runpy.run_path(ROOT / "scripts" / "examples" / "epilogue.py")["relu_squared"]
     x = torch.randn(70, 200, device=device)
     ours, expected = relu_squared(x, format), moe_mx.quantize(x.relu().square(), format=format, backend="torch")
     assert torch.equal(ours.data.view(torch.uint8), expected.data.view(torch.uint8))

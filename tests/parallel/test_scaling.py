@@ -5,7 +5,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import moe_mx
-from scripts import scaling
+from scripts.experiments import scaling
 from tests.helpers import layer_problem
 from tests.parallel.ranks import Collectives, bytes_sent, on_ranks, world_mesh
 

@@ -7,7 +7,7 @@ from moe_mx.functional import passes
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Tokens
 from moe_mx.parallel import wire
-from scripts.wire_error import SPREADS, sample, wgrad_errors
+from scripts.experiments.wire_error import SPREADS, sample, wgrad_errors
 from tests.helpers import assert_close, devices, layer_problem, scale_modes
 
 

@@ -84,7 +84,7 @@ def test_a_model_that_cannot_keep_conversations_apart_is_refused(tmp_path, capsy
 
 
 def test_and_so_is_one_that_mixes_only_longer_ones():
-    from scripts.sweep_transformers import tiny_model
+    from tests.integrations.families import tiny_model
 
     with pytest.raises(UsageError, match="add --no-packing"):
         packing_method(tiny_model("deepseek_v4").eval(), 64)

@@ -1,6 +1,6 @@
 """LoRA on quantized experts: its speed beside PEFT on bf16, and the memory and speed of two large models.
 
-    python scripts/bench_lora.py [--profile] [speed] [qwen3-30b-a3b] [gpt-oss-120b]
+    python -m scripts.benchmarks.lora [--profile] [speed] [qwen3-30b-a3b] [gpt-oss-120b]
 
 speed: forward and backward of four Qwen3-30B-A3B layers with a vocabulary of 8,192, on 4 x 1,024 tokens, with rank-16
     adapters on the experts. The other side is PEFT on `experts_implementation="grouped_mm"`.
@@ -19,11 +19,11 @@ from typing import Any
 import peft
 import torch
 import transformers
-from bench_transformers import MODELS, Step, print_profile, sustain
 
 import moe_mx
 from moe_mx.formats.codes import Codes
 from moe_mx.nn.frozen import codes_of, is_frozen, measure_range, projections
+from scripts.benchmarks.whole_steps import MODELS, Step, print_profile, sustain
 
 QWEN3 = MODELS["qwen3-30b-a3b"]
 # name: the config, the experts' format and the length of the one sequence. gpt-oss's defaults are those of the 120b.

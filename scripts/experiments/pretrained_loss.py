@@ -1,6 +1,6 @@
 """Compares a pretrained MoE's loss on English text before and after `convert`, in both scale modes.
 
-    python scripts/pretrained_loss.py [--model NAME_OR_FOLDER] [--text FILE]
+    python -m scripts.experiments.pretrained_loss [--model NAME_OR_FOLDER] [--text FILE]
 
 It fails if a mode moves the loss by 0.5% or more, or not at all.
 """

@@ -1,6 +1,6 @@
 """Converts and trains a tiny random model of every MoE family in the installed transformers.
 
-    python scripts/sweep_transformers.py [--device cuda] [FAMILY ...]
+    python -m tests.integrations.families [--device cuda] [FAMILY ...]
 
 A family passes if its expert gradients are close to eager's without being equal, and a few steps lower its loss.
 Each line says how the family runs, and the last ones say which are unfused, and why.

@@ -1,6 +1,6 @@
 """Times whole steps of a preset in MXFP8 and in bf16, on token shards of Python's standard library.
 
-    python scripts/time_preset.py --preset fine-grained
+    python -m scripts.benchmarks.preset --preset fine-grained
 
 Other arguments go to `moe-mx train`. The exit status is 1 unless both runs learn, and their losses agree.
 """
@@ -14,8 +14,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from moe_mx import cli
 from moe_mx.recipes.data.text import standard_library

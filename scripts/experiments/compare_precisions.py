@@ -1,6 +1,6 @@
 """The paired comparison of docs/loss.md: `moe-mx fidelity` on the Python source of torch and transformers.
 
-    python scripts/compare_precisions.py --out runs/fidelity
+    python -m scripts.experiments.compare_precisions --out runs/fidelity
 
 It runs eight branches at once on one GPU. Arguments go to `moe-mx fidelity`, and win over those given here.
 """
@@ -8,8 +8,6 @@ It runs eight branches at once on one GPU. Arguments go to `moe-mx fidelity`, an
 import importlib.util
 import sys
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from moe_mx.cli import main
 from moe_mx.recipes.data.text import python_sources, standard_library

@@ -1,6 +1,6 @@
 """Times torchtitan 0.3's whole MoE layer, forward and backward, as it comes and under `fused_experts`.
 
-    python scripts/bench_torchtitan.py [--tokens 16384] [--all] [--device cpu]
+    python -m scripts.benchmarks.torchtitan_layer [--tokens 16384] [--all] [--device cpu]
 
 The layer has Qwen3-30B-A3B's size, or a tiny one on the CPU. Each side is compiled as torchtitan's trainer compiles it,
 holds the same bf16 weights, and must give the stock layer's results to within the error of quantization.

@@ -1,6 +1,6 @@
 """Measures what MXFP8 on the wire does to wgrad, which quantizes its operands a second time, along the tokens.
 
-python -m scripts.wire_error
+python -m scripts.experiments.wire_error
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """Tunes LoRA on a pretrained MoE's quantized experts, exports it, and follows the held-out loss all the way.
 
-    python scripts/pretrained_lora.py [--model NAME_OR_FOLDER] [--steps 12] [--length 256]
+    python -m scripts.experiments.pretrained_lora [--model NAME_OR_FOLDER] [--steps 12] [--length 256]
 
 It fails unless tuning lowers the loss, and the export with stochastic rounding keeps nine tenths of that gain.
 """

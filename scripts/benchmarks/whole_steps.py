@@ -1,7 +1,7 @@
 """Times a training step of transformers MoE models after `convert`, beside `experts_implementation="grouped_mm"`.
 
-    python scripts/bench_transformers.py [--profile] [MODEL ...]
-    python scripts/bench_transformers.py --everyday --out steps.json
+    python -m scripts.benchmarks.whole_steps [--profile] [MODEL ...]
+    python -m scripts.benchmarks.whole_steps --everyday --out steps.json
 
 Each model is a few bf16 layers at its real width, with random weights and tokens. Its vocabulary is cut in
 proportion, so that the head keeps its share of the work. A step is forward, backward and fused AdamW.

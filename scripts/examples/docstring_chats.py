@@ -1,6 +1,6 @@
 """Writes chats.jsonl and held-out.jsonl: questions about Python's functions, which their docstrings answer.
 
-    python scripts/docstring_chats.py
+    python scripts/examples/docstring_chats.py
 
 The answers are from the standard library (Python Software Foundation), so they vary with its version.
 """

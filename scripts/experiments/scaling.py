@@ -1,6 +1,6 @@
 """A model of an expert-parallel layer's traffic and time, from times measured on one GPU and assumed link speeds.
 
-python -m scripts.scaling --network 25
+python -m scripts.experiments.scaling --network 25
 """
 
 import argparse
@@ -13,7 +13,7 @@ MEMORY_GB_S = 3000  # an H100's copy bandwidth
 
 
 class Layer(NamedTuple):
-    """Times are one GPU's forward and backward in ms, as scripts/time_sharded.py prints them."""
+    """Times are one GPU's forward and backward in ms, as scripts.benchmarks.sharded prints them."""
 
     tokens: int  # on each GPU
     hidden: int

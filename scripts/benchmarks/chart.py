@@ -1,6 +1,6 @@
 """Draws the README's chart from the JSON files of `moe-mx bench layer sweep` and `bench_transformers.py --everyday`.
 
-python scripts/draw_speed.py results/bench.json results/steps.json --out docs/speed.png
+python -m scripts.benchmarks.chart results/bench.json results/steps.json --out docs/speed.png
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times forward and backward of sharded experts on one NCCL rank: all that expert parallelism costs but the links.
 
-python -m scripts.time_sharded
+python -m scripts.benchmarks.sharded
 """
 
 import argparse
