@@ -3,10 +3,10 @@
 With a process group, every rank calls `save` and `load`, and an error on one is raised on all.
 """
 
+import contextlib
 import json
 import os
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -26,7 +26,7 @@ from moe_mx.parallel.checkpoint.index import INDEX, CheckpointError, Index
 from moe_mx.parallel.checkpoint.optimizer_state import Optimizers
 from moe_mx.parallel.checkpoint.pieces import Held, Model, held, named_tensors, on_host, sample_weights
 from moe_mx.parallel.checkpoint.planners import LoadPieces, SavePieces
-from moe_mx.parallel.checkpoint.storage import Reader, Writer, check_files, write_file
+from moe_mx.parallel.checkpoint.storage import Writer, check_files, read_pieces, write_file
 
 __all__ = ["CheckpointError", "exists", "export", "load", "read_extra", "save"]
 
@@ -72,7 +72,12 @@ def save(
 
     def write(group: dist.ProcessGroup | None) -> None:
         try:
-            _run(dcp.save, f"cannot save to {folder}", storage_writer=writer, planner=planner, process_group=group)
+            with _failing_as(f"cannot save to {folder}"):
+                if is_distributed():
+                    dcp.save({}, storage_writer=writer, planner=planner, process_group=group)  # the planner has them
+                else:  # `dcp.save` would take these same steps, and warn that there is no process group.
+                    plans, metadata = planner.create_global_plan([planner.create_local_plan()])
+                    writer.finish(metadata, [writer.write_data(writer.prepare_global_plan(plans)[0], planner).wait()])
         finally:
             writer.replacement.close()
             pieces.clear()
@@ -157,17 +162,18 @@ def _check_fit(ours: dict[str, list[int]], saved: dict[str, list[int]], index: I
 
 def _read(index: Index, pieces: dict[str, Held]) -> None:
     planner = LoadPieces(pieces, index.tensors)
-    _run(dcp.load, f"cannot load {index.folder}", storage_reader=Reader(index), planner=planner, no_dist=True)
+    with _failing_as(f"cannot load {index.folder}"), torch.no_grad():
+        read_pieces(index, planner)
 
 
-def _run(action: Callable[..., object], failure: str, **arguments: Any) -> None:
-    """Calls `dcp.save` or `dcp.load`. The planner holds the tensors, so the state dict is empty."""
-    # `catch_warnings` would not be safe in a background save's thread.
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+@contextlib.contextmanager
+def _failing_as(failure: str) -> Iterator[None]:
     try:
-        action({}, **arguments)
+        yield
     except dcp.CheckpointException as failed:  # not an Exception, and it wraps KeyboardInterrupt too
         rank, (error, _) = min(failed.failures.items())
         if not isinstance(error, Exception):
             raise error from None
         raise CheckpointError(f"{failure} (on rank {rank}): {error}") from error
+    except Exception as error:
+        raise CheckpointError(f"{failure}: {error}") from error

@@ -13,12 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint import (
-    LoadPlan,
     LoadPlanner,
     Metadata,
     SavePlan,
     SavePlanner,
-    StorageReader,
     StorageWriter,
     TensorStorageMetadata,
     WriteItem,
@@ -124,39 +122,15 @@ def check_files(index: Index, rank: int = 0, ranks: int = 1) -> None:
             raise CheckpointError(f"{path} is missing or damaged: {error}") from error
 
 
-class Reader(StorageReader):
-    def __init__(self, index: Index) -> None:
-        self.index = index
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return True
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return Metadata(dict(self.index.tensors))
-
-    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
-
-    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        by_file = defaultdict(list)
-        for item in plan.items:
-            by_file[self.index.files[item.storage_index]].append(item)
-        for name, items in by_file.items():
-            with safe_open(self.index.folder / self.index.shards / name, "pt") as file:
-                for item in items:
-                    piece = file.get_tensor(item.storage_index.fqn)  # mapped, not read
-                    planner.resolve_tensor(item).copy_(window(piece, item.storage_offsets, item.lengths))
-        return _done(None)
+def read_pieces(index: Index, planner: LoadPlanner) -> None:
+    by_file = defaultdict(list)
+    for item in planner.create_local_plan().items:
+        by_file[index.files[item.storage_index]].append(item)
+    for name, items in by_file.items():
+        with safe_open(index.folder / index.shards / name, "pt") as file:
+            for item in items:
+                piece = file.get_tensor(item.storage_index.fqn)  # mapped, not read
+                planner.resolve_tensor(item).copy_(window(piece, item.storage_offsets, item.lengths))
 
 
 def window(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
