@@ -1,1 +1,1 @@
-"""Adapters for other frameworks. Each imports its framework only when it is used."""
+"""Support for other frameworks. Each folder imports its framework only when it is used."""

@@ -10,22 +10,21 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from moe_mx.config import DEFAULT, Config, config_or_default
-from moe_mx.integrations import adoption
-from moe_mx.integrations.adapter import Adapter
-from moe_mx.integrations.adapter import runs_in_mxfp8 as runs_in_mxfp8
-from moe_mx.integrations.linears import LinearAdapter
+from moe_mx.integrations.converter import Converter
+from moe_mx.integrations.linears import LinearConverter
+from moe_mx.integrations.peft import adoption
 from moe_mx.integrations.watching import watch
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import describe, is_frozen
 
 Filter = Callable[[str, nn.Module], bool | Config]
 
-# A model can hold a framework's modules only if the framework is imported, so no adapter imports one that is not.
+# A model can hold a framework's modules only if the framework is imported, so no converter imports one that is not.
 FRAMEWORKS = {
-    "transformers.integrations.moe": ("moe_mx.integrations.transformers", "InterfaceAdapter"),
-    "transformers.models.llama4.modeling_llama4": ("moe_mx.integrations.llama4", "Llama4Adapter"),
+    "transformers.integrations.moe": ("moe_mx.integrations.transformers.experts", "InterfaceConverter"),
+    "transformers.models.llama4.modeling_llama4": ("moe_mx.integrations.transformers.llama4", "Llama4Converter"),
 }
-LINEAR = LinearAdapter()
+LINEAR = LinearConverter()
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,8 +46,8 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def _expert_adapters() -> list[Adapter]:
-    loaded = (adapter for framework, adapter in FRAMEWORKS.items() if framework in sys.modules)
+def _expert_converters() -> list[Converter]:
+    loaded = (converter for framework, converter in FRAMEWORKS.items() if framework in sys.modules)
     return [getattr(importlib.import_module(module), name)() for module, name in loaded]
 
 
@@ -69,7 +68,7 @@ def _chosen_linears(model: nn.Module, linears: str | Sequence[str]) -> set[str]:
 
 
 def _left_alone(module: nn.Module) -> str | None:
-    """What to report about a module that no adapter takes, if it seems to hold experts."""
+    """What to report about a module that no converter takes, if it seems to hold experts."""
     if isinstance(module, Experts):
         return "it is a moe_mx.Experts already"
     if type(module).__name__.endswith(("Experts", "GroupedMLP", "SequentialMLP")):
@@ -115,22 +114,22 @@ def convert(
     config = config_or_default(config)
     if filter is not None and not callable(filter):
         raise TypeError(f"filter is a {type(filter).__name__}, but must be a function of (name, module) or None")
-    adapters, chosen_linears = _expert_adapters(), _chosen_linears(model, linears)
+    converters, chosen_linears = _expert_converters(), _chosen_linears(model, linears)
 
-    plan: dict[str, tuple[Adapter, nn.Module, Config | None]] = {}
+    plan: dict[str, tuple[Converter, nn.Module, Config | None]] = {}
     skipped: dict[str, str] = {}
     for name, module in model.named_modules():
-        adapter = LINEAR if name in chosen_linears else next((a for a in adapters if a.matches(module)), None)
-        if adapter is None:
+        converter = LINEAR if name in chosen_linears else next((c for c in converters if c.matches(module)), None)
+        if converter is None:
             reason = _left_alone(module)
             if reason and not any(not outer or name.startswith(f"{outer}.") for outer in (*plan, *skipped)):
                 skipped[name] = reason
-        elif reason := adapter.revert_obstacle(module):
+        elif reason := converter.revert_obstacle(module):
             skipped[name] = f"it stays as an earlier convert left it: {reason}"
-        elif reason := adapter.obstacle(module):
+        elif reason := converter.obstacle(module):
             skipped[name] = reason
         else:
-            plan[name] = adapter, module, _decide(filter, name, module, config)
+            plan[name] = converter, module, _decide(filter, name, module, config)
             if plan[name][2] is None:
                 _refuse_codes(module, f"the filter cannot keep {name or 'the model'} unquantized")
                 skipped[name] = "the filter keeps it unquantized"
@@ -142,33 +141,33 @@ def convert(
             + (f"\n{Report({}, skipped)}" if skipped else "")
         )
 
-    for adapter, module, choice in plan.values():
+    for converter, module, choice in plan.values():
         if choice is None:
-            adapter.exclude(module)
+            converter.exclude(module)
         else:
-            adapter.apply(module, choice)
+            converter.apply(module, choice)
     watch(model)
     converted, adapted = {}, adoption.adopt(model)
-    for name, (adapter, module, choice) in plan.items():
+    for name, (converter, module, choice) in plan.items():
         if choice is not None:
             codes = "".join(f", {describe(part)}" for part in module.modules() if is_frozen(part))
             lora = "".join(adoption.describe(adapted[part]) for part in module.modules())
-            converted[name] = adapter.describe(module) + codes + ("" if choice == DEFAULT else f", {choice}") + lora
+            converted[name] = converter.describe(module) + codes + ("" if choice == DEFAULT else f", {choice}") + lora
     return Report(converted, skipped)
 
 
 def unconvert(model: nn.Module) -> list[str]:
     """Undoes `convert`, also on a copy of a converted model. Returns the names of the modules that it restored."""
     check_model(model)
-    adapters = [*_expert_adapters(), LINEAR]
-    found = [(name, module, a) for name, module in model.named_modules() for a in adapters if a.matches(module)]
-    for name, module, adapter in found:
+    converters = [*_expert_converters(), LINEAR]
+    found = [(name, module, c) for name, module in model.named_modules() for c in converters if c.matches(module)]
+    for name, module, converter in found:
         _refuse_codes(module, f"unconvert cannot restore {name or 'the model'}")
-        if reason := adapter.revert_obstacle(module):
+        if reason := converter.revert_obstacle(module):
             raise ValueError(
                 f"unconvert cannot restore {name or 'the model'}, so it changed nothing: {reason}. "
                 "Load its state_dict into a new model instead."
             )
-    restored = [name for name, module, adapter in found if adapter.revert(module)]
+    restored = [name for name, module, converter in found if converter.revert(module)]
     watch(model)
     return restored

@@ -3,7 +3,7 @@
 from torch import nn
 
 from moe_mx.config import Config
-from moe_mx.integrations.adapter import Adapter, class_obstacle, dtype_obstacle, set_class
+from moe_mx.integrations.converter import Converter, class_obstacle, dtype_obstacle, set_class
 from moe_mx.nn.linear import Linear
 
 
@@ -11,7 +11,7 @@ class ConvertedLinear(Linear):
     """A `moe_mx.Linear` that was an `nn.Linear`, and that `unconvert` turns back."""
 
 
-class LinearAdapter(Adapter):
+class LinearConverter(Converter):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Linear)
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config
 from moe_mx.formats.codes import REGIONS, Codes, Format
-from moe_mx.integrations import adoption, conversion
-from moe_mx.integrations.adapter import is_ours, is_transposed
+from moe_mx.integrations import conversion
 from moe_mx.integrations.checkpoints import saved
+from moe_mx.integrations.converter import is_ours, is_transposed, runs_in_mxfp8
+from moe_mx.integrations.peft import adoption
 from moe_mx.kernels.operands import BLOCK
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import Frozen, describe, freeze, frozen_of, parameters_of, projections
@@ -60,7 +61,7 @@ def quantize_experts(model: nn.Module, format: Format = "e4m3") -> conversion.Re
     """
     conversion.check_model(model)
     checks.check_choice("format", format, tuple(REGIONS))
-    theirs = any(map(conversion.runs_in_mxfp8, model.modules()))
+    theirs = any(map(runs_in_mxfp8, model.modules()))
     only_ours = experts_of(model) and not any("has_gate" in vars(module) for module in model.modules())
     conversion_report = None if theirs or only_ours else conversion.convert(model)
     chosen, adapted = experts_of(model), adoption.adopt(model)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import moe_mx
 from moe_mx import Activation
 from moe_mx.integrations import recognition
-from moe_mx.integrations.recognition import recognise
+from moe_mx.integrations.transformers.recognition import recognise
 from tests.helpers import assert_close, assert_same
 
 transformers = pytest.importorskip("transformers")

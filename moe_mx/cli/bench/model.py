@@ -18,7 +18,7 @@ def layer_of(model: str, tokens: int) -> LayerShape:
         raise UsageError("--model needs transformers, which the finetune extra installs")
     import transformers
 
-    from moe_mx.integrations.transformers import read_mlp
+    from moe_mx.integrations.transformers.experts import read_mlp
 
     try:
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()

@@ -23,6 +23,7 @@ from moe_mx.integrations.checkpoints import unwrapping
 from moe_mx.integrations.checkpoints.layouts import FP8_SCALES, MXFP4_CODES, MXFP4_SCALES, SCHEMES
 from moe_mx.integrations.checkpoints.rounding import Survival, rounded
 from moe_mx.integrations.checkpoints.shards import write_shards
+from moe_mx.integrations.converter import runs_in_mxfp8
 from moe_mx.kernels.operands import BLOCK, TILE, ceil_div
 from moe_mx.nn.frozen import frozen_of, projections
 
@@ -127,10 +128,10 @@ class Export:
     def _projection(self, path: str, module: nn.Module, name: str, wrappers: list[Any]) -> Iterator[tuple[str, Tensor]]:
         key, update = f"{path}.{name}", None
         for wrapper in (w for w in wrappers if self.merge and w.parameter_name == name):
-            from moe_mx.integrations import peft
+            from moe_mx.integrations.peft import lora
 
-            if adapters := peft.active_adapters(wrapper):
-                update = peft.factors(wrapper, adapters, torch.float32)
+            if adapters := lora.active_adapters(wrapper):
+                update = lora.factors(wrapper, adapters, torch.float32)
         seed = zlib.crc32(key.encode()) if self.merge == "stochastic" else None
         shape = (frozen_of(module) or quantizing.describe_floats(module, self.format)).shapes[name]
         names = _names_in_file(self.model, key, shape[0]) if self.format == "e4m3" else {}
@@ -157,9 +158,9 @@ class Export:
             return own
         own = {name: x for name, x in own.items() if name.removesuffix("_scales") not in projections(module)}
         for wrapper in (w for w in wrappers if self.merge and w.parameter_name in own):
-            from moe_mx.integrations import peft
+            from moe_mx.integrations.peft import lora
 
-            for adapter in peft.active_adapters(wrapper):
+            for adapter in lora.active_adapters(wrapper):
                 own[wrapper.parameter_name] = own[wrapper.parameter_name] + wrapper.get_delta_weight(adapter)
         return own
 
@@ -229,7 +230,7 @@ def export(model: nn.Module, folder: Any, format: str, merge: bool | str, tokeni
     if merge and "prompt_encoder" in model._modules:
         raise ValueError("a tuned prompt or prefix is no update of the weights, so it cannot be merged")
     modules = list(unwrapping.layers(plain))
-    experts = {path: module for path, module, _ in modules if conversion.runs_in_mxfp8(module)}
+    experts = {path: module for path, module, _ in modules if runs_in_mxfp8(module)}
     experts = experts or {path: module for path, module, _ in modules if "has_gate" in vars(module)}
     if not experts:
         raise ValueError(f"{type(plain).__name__} has no experts that moe_mx knows, so there is nothing to quantize")

@@ -1,4 +1,4 @@
-"""Experts for the MoE layer of megatron-core, 0.16 to 0.21."""
+"""The module that takes the place of Megatron's experts."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,8 +13,8 @@ from moe_mx import checks
 from moe_mx.config import Config, config_or_default
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, sorted_expert_mlp
-from moe_mx.integrations.megatron_checkpoint import ExpertShards, Offset
-from moe_mx.integrations.megatron_settings import activation_of, check_settings
+from moe_mx.integrations.megatron.checkpoint import ExpertShards, Offset
+from moe_mx.integrations.megatron.settings import activation_of, check_settings
 
 
 class _AddedToMainGrad(torch.autograd.Function):

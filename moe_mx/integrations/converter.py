@@ -11,7 +11,7 @@ from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import is_frozen
 
 
-class Adapter(ABC):
+class Converter(ABC):
     """Switches one kind of module to MXFP8 and back, and leaves its parameters, hooks and identity alone."""
 
     @abstractmethod

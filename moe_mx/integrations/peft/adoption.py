@@ -1,4 +1,4 @@
-"""Hands PEFT's wrappers of our experts to `integrations.peft`, whichever of the two came first. It imports no PEFT."""
+"""Hands PEFT's wrappers of our experts to `lora`, whichever of the two came first. It imports no PEFT."""
 
 import sys
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from moe_mx.integrations.adapter import is_ours
+from moe_mx.integrations.converter import is_ours
 
 # For each adapted parameter, why it takes PEFT's own route, or None if it runs as a low-rank path.
 Routes = dict[str, str | None]
@@ -27,10 +27,10 @@ def adopt(model: Any) -> defaultdict[nn.Module, Routes]:
     routes: defaultdict[nn.Module, Routes] = defaultdict(dict)
     for module in model.modules():
         if _wraps_ours(module, module._modules.get("base_layer")):
-            from moe_mx.integrations import peft
+            from moe_mx.integrations.peft import lora
 
-            peft.take_over(module)
-            routes[module.get_base_layer()][module.parameter_name] = peft.why_own_route(module)
+            lora.take_over(module)
+            routes[module.get_base_layer()][module.parameter_name] = lora.why_own_route(module)
     return routes
 
 
@@ -42,9 +42,9 @@ def describe(routes: Routes) -> str:
 def _on_new_submodule(module: nn.Module, name: str, submodule: nn.Module | None) -> None:
     """A wrapper sets `base_layer` first of all, before it asks the parameter for its shape."""
     if name == "base_layer" and submodule is not None and _wraps_ours(module, submodule):
-        from moe_mx.integrations import peft
+        from moe_mx.integrations.peft import lora
 
-        peft.take_over(module)
+        lora.take_over(module)
 
 
 register_module_module_registration_hook(_on_new_submodule)

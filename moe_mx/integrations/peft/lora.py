@@ -13,7 +13,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from moe_mx.formats.weight import LowRank
-from moe_mx.integrations.adapter import is_ours, is_transposed, set_class
+from moe_mx.integrations.converter import is_ours, is_transposed, set_class
 from moe_mx.nn.frozen import PROJECTIONS, Frozen, freeze, frozen_of, thaw
 from moe_mx.nn.stored import LOW_RANK
 

@@ -75,6 +75,6 @@ def fused_experts(cfg: Any, **options: Any) -> Any:
     """Takes the `options` of `experts`."""
     if _MIXIN is not _QuantizedExperts:
         raise NotImplementedError("fused_experts is written for torchtitan 0.3: use the override `experts`")
-    from moe_mx.integrations.torchtitan_fused import fused_config
+    from moe_mx.integrations.torchtitan.fused import fused_config
 
     return fused_config(cfg, moe_mx.Config(**options))

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from moe_mx.integrations import snapshots
+from moe_mx.integrations.transformers import snapshots
 from moe_mx.kernels.activations import FUNCTIONS, Activation
 
 # These allow for a function that works in float32. The two GELUs differ by 5e-4.

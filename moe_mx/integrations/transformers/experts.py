@@ -1,4 +1,4 @@
-"""The experts of transformers. Importing this module registers `experts_implementation="moe_mx"`."""
+"""Experts that ask the experts interface of transformers for their forward."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from moe_mx.config import DEFAULT, Config
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
-from moe_mx.integrations.adapter import Adapter, dtype_obstacle, is_transposed
-from moe_mx.integrations.conversion import runs_in_mxfp8
-from moe_mx.integrations.recognition import recognise
+from moe_mx.integrations.converter import Converter, dtype_obstacle, is_transposed, runs_in_mxfp8
+from moe_mx.integrations.transformers.recognition import recognise
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.nn.frozen import plain_attribute
 from moe_mx.nn.reading import register_reader
@@ -124,7 +123,7 @@ def _asks_the_interface(module: nn.Module) -> bool:
     return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in getattr(forward, "__closure__", None) or ())
 
 
-class InterfaceAdapter(Adapter):
+class InterfaceConverter(Converter):
     """Modules whose class is decorated with `use_experts_implementation`."""
 
     def matches(self, module: nn.Module) -> bool:

@@ -12,8 +12,8 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from moe_mx.config import Config
-from moe_mx.integrations.adapter import Adapter, class_obstacle, dtype_obstacle, set_class
-from moe_mx.integrations.transformers import describe_experts, experts_forward
+from moe_mx.integrations.converter import Converter, class_obstacle, dtype_obstacle, set_class
+from moe_mx.integrations.transformers.experts import describe_experts, experts_forward
 
 
 class ConvertedLlama4Experts(Llama4TextExperts):
@@ -51,7 +51,7 @@ def _class_obstacle(block: nn.Module) -> str | None:
     return of_experts or class_obstacle(block, Llama4TextMoe, ConvertedLlama4Moe)
 
 
-class Llama4Adapter(Adapter):
+class Llama4Converter(Converter):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, Llama4TextMoe)
 

@@ -1,0 +1,1 @@
+"""LoRA on experts, through PEFT. Only `lora` imports PEFT."""
