@@ -11,7 +11,7 @@ from moe_mx.kernels.registry import BACKEND_MODULES
 ROOT = Path(__file__).parents[1]
 # From the bottom up. A part may import its own layer and those before it.
 LAYERS = [
-    {"kernels", "checks", "config", "errors", "files", "library"},
+    {"kernels", "checks", "config", "errors", "files", "library", "torch_internals"},
     {"formats"},
     {"functional"},
     {"nn"},

@@ -1,0 +1,95 @@
+"""Every private name of torch that moe_mx uses. tests/test_torch_internals.py fails when torch changes one."""
+
+import functools
+import operator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Tensor subclasses.
+
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# The dispatcher.
+
+_PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
+_OTHER_KEYS = ~functools.reduce(
+    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in _PLAIN_KEYS)
+).raw_repr()
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether it is plain memory, unlike a meta, fake, batched or distributed tensor."""
+    return not torch._C._dispatch_keys(x).raw_repr() & _OTHER_KEYS
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+# Autograd's engine. These are for a backward pass that is running.
+
+
+def runs_every_node() -> bool:
+    """True in a plain `backward()`, and false in a pass that names its inputs."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def fate_of(node: Any) -> Literal["runs", "skips", "returns"]:
+    """What the pass does with a node. It "returns" the gradient of a leaf that `autograd.grad` names."""
+    try:
+        return "runs" if torch._C._will_engine_execute_node(node) else "skips"
+    except RuntimeError:
+        return "returns"
+
+
+def compiled_node() -> Any:
+    """The node that is running, if it is the backward of a compiled graph, and else None."""
+    node = torch._C._current_autograd_node()
+    return node if type(node).__name__ == "CompiledFunctionBackward" else None
+
+
+# CUDA.
+
+
+def raw_stream(device_index: int) -> int:
+    """`torch.cuda.current_stream(device_index).cuda_stream`, in a tenth of the time."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def sm_carveout() -> int:
+    """The multiprocessors that the user keeps from GEMMs."""
+    return max(0, torch._C._get_sm_carveout_experimental() or 0)
+
+
+scaled_mm = torch._scaled_mm
+scaled_grouped_mm = torch._scaled_grouped_mm
+
+# Collectives that `torch.compile` can trace. They name their group.
+
+
+def start_all_to_all(rows: Tensor, received: list[int], sent: list[int], group_name: str) -> Tensor:
+    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, group_name)
+
+
+def wait_for(arriving: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(arriving)
+
+
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+# FSDP2.
+
+
+def fsdp_shards(state: Any) -> list[Any]:
+    """FSDP2's record of each parameter that it manages, from a module's state."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [shard for group in groups if group for shard in group.fsdp_params]

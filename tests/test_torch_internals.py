@@ -1,0 +1,125 @@
+"""Each private name of torch does what moe_mx relies on."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
+
+from moe_mx import torch_internals as internals
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_only_plain_memory_is_plain():
+    assert internals.is_plain(torch.ones(2)) and internals.is_plain(torch.nn.Parameter(torch.ones(2)))
+    assert not internals.is_plain(torch.ones(2, device="meta"))
+    assert not internals.is_plain(torch.ones(2, dtype=torch.complex64).conj().imag)  # negated without a copy
+    assert torch.func.vmap(lambda x: x + int(internals.is_plain(x)))(torch.ones(2, 2)).eq(1).all()
+
+
+def test_a_dispatch_mode_is_seen_and_sees_allocations_and_views():
+    seen = []
+
+    class Mode(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append((op.overloadpacket.__name__, op.is_view))
+            return op(*args, **(kwargs or {}))
+
+    with Mode():
+        torch.empty(2, 3).new_empty(4)[1:].add(1)
+    assert seen == [("empty", False), ("new_empty", False), ("slice", True), ("add", False)]
+    with FlopCounterMode(display=False):
+        assert internals.has_dispatch_mode()
+    assert not internals.has_dispatch_mode()
+
+
+def test_trees():
+    tree = {"a": [torch.ones(1), 2]}
+    assert internals.tree_leaves(internals.tree_map_only(torch.Tensor, len, tree)) == [1, 2]
+
+
+def test_a_wrapper_subclass_keeps_its_type_through_a_view():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = internals.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            made = internals.make_wrapper_subclass(cls, args[0].shape[::-1], args[0].stride()[::-1])
+            return internals.return_and_correct_aliasing(op, args, kwargs or {}, made)
+
+    view = internals.make_wrapper_subclass(Wrapper, (2, 3)).t()
+    assert (type(view), view.shape, view.stride()) == (Wrapper, (3, 2), (1, 3))
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (lambda y, a: y.backward(), (True, "runs", "runs")),
+        (lambda y, a: y.backward(inputs=[a]), (False, "runs", "skips")),
+        (lambda y, a: torch.autograd.grad(y, a), (False, "returns", "skips")),
+    ],
+)
+def test_the_engine_tells_what_a_pass_asks_for(run, expected):
+    a, b = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    y, seen = a * b, []
+    nodes = [node for node, _ in y.grad_fn.next_functions]
+    y.register_hook(lambda _: seen.append((internals.runs_every_node(), *map(internals.fate_of, nodes))))
+    run(y, a)
+    assert seen == [expected]
+
+
+def test_a_compiled_backward_finds_its_node():
+    seen = []
+
+    @torch.library.custom_op("moe_mx_tests::look", mutates_args=())
+    def look(x: torch.Tensor) -> torch.Tensor:
+        seen.append(internals.compiled_node())
+        return x.clone()
+
+    look.register_fake(torch.empty_like)
+    look.register_autograd(lambda ctx, gradient: look(gradient))
+    x = torch.ones((), requires_grad=True)
+    look(x).backward()
+    torch.compile(look, backend="aot_eager")(x).backward()
+    assert seen[:3] == [None] * 3 and seen[3].next_functions[0][0].variable is x
+
+
+def test_the_carveout_is_read():
+    assert internals.sm_carveout() == 0
+    torch._C._set_sm_carveout_experimental(8)
+    try:
+        assert internals.sm_carveout() == 8
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+
+
+@pytest.mark.gpu
+def test_the_raw_stream_is_the_current_one():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.raw_stream(0) == stream.cuda_stream
+
+
+def test_the_scaled_products_take_our_arguments():
+    a, one = torch.full((16, 16), 2.0).to(torch.float8_e4m3fn), torch.ones(())
+    assert internals.scaled_mm(a, a.T, one, one / 2, out_dtype=torch.float32).eq(32).all()
+    names = [argument.name for argument in torch.ops.aten._scaled_grouped_mm.default._schema.arguments]
+    assert names[2:5] == ["scale_a", "scale_b", "offs"] and "out_dtype" in names
+
+
+def test_a_collective_finds_its_group_by_name(one_rank):
+    assert internals.group_named(one_rank.group_name) is one_rank
+    arriving = internals.start_all_to_all(torch.arange(3), [3], [3], one_rank.group_name)
+    assert internals.wait_for(arriving).tolist() == [0, 1, 2]
+
+
+def test_fsdp_lists_its_shards(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
+    shards = internals.fsdp_shards(fully_shard.state(layer))
+    assert [id(shard.sharded_param) for shard in shards] == [id(layer.weight), id(layer.bias)]
