@@ -55,6 +55,14 @@ def compiled_node() -> Any:
     return node if type(node).__name__ == "CompiledFunctionBackward" else None
 
 
+# The compiler.
+
+
+def mark_varying(x: Tensor, dim: int) -> None:
+    """Has `torch.compile` make one graph for any size of this dimension, and keep the others fixed."""
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
 # CUDA.
 
 

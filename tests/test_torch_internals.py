@@ -123,3 +123,10 @@ def test_fsdp_lists_its_shards(one_rank):
     layer = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
     shards = internals.fsdp_shards(fully_shard.state(layer))
     assert [id(shard.sharded_param) for shard in shards] == [id(layer.weight), id(layer.bias)]
+
+
+def test_a_varying_dimension_is_compiled_once():
+    graphs = []
+    compiled = torch.compile(lambda x: x.sum(1), dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    internals.mark_varying(first := torch.ones(5, 3), 0)
+    assert [len(compiled(x)) for x in (first, torch.ones(7, 3))] == [5, 7] and len(graphs) == 1

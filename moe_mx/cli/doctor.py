@@ -4,7 +4,10 @@ import argparse
 import os
 import platform
 import shutil
+import textwrap
 import warnings
+from collections import defaultdict
+from functools import partial
 from importlib import metadata
 
 import torch
@@ -24,6 +27,7 @@ MOST_ERROR = 0.05
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cuda:1 or cpu (default: the first GPU, if there is one)")
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="examine this back end alone")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every choice of a kernel, and every check")
     parser.add_argument("--no-check", action="store_true", help="skip the self-check, which compiles kernels")
 
 
@@ -59,17 +63,28 @@ def _requests(device: torch.device, backend: str) -> list[Request]:
     return list(dict.fromkeys(request._replace(backend=backend) for request in made))
 
 
-def _show_choices(requests: list[Request]) -> list[Kernel]:
-    chosen = {}
+def _show_choices(requests: list[Request], verbose: bool) -> list[Kernel]:
+    """Briefly: each back end's operations, the operations that have no kernel, and what the machine lacks."""
+    chosen, ops, lacking = {}, defaultdict(set), set()
     for request in requests:
+        candidates = registry.kernels(request.op)
+        lacking |= {kernel.obstacle(request) for kernel in candidates if not kernel.misfit(request)}
         try:
             choice = registry.choose(request)
         except KernelUnavailable:
-            reasons = (f"\n    not {k.name}: {k.obstacle(request)}" for k in registry.kernels(request.op))
-            print(f"  {request}: no kernel{''.join(reasons)}")
+            ops["no kernel"].add(request.op)
+            line = f"{request}: no kernel" + "".join(f"\n    not {k.name}: {k.obstacle(request)}" for k in candidates)
         else:
-            print(f"  {choice}")
-            chosen[choice.kernel.name] = choice.kernel
+            ops[choice.kernel.backend].add(request.op)
+            line, chosen[choice.kernel.name] = str(choice), choice.kernel
+        if verbose:
+            print(f"  {line}")
+    for backend, names in ops.items():
+        print(
+            textwrap.fill(", ".join(sorted(names)), 100, initial_indent=f"  {backend:<24}", subsequent_indent=" " * 26)
+        )
+    for reason in sorted(filter(None, lacking)):
+        print(f"  a faster kernel cannot run: {reason}")
     return list(chosen.values())
 
 
@@ -91,28 +106,30 @@ def _training_fault(device: torch.device, config: Config) -> str | None:
     return None
 
 
-def _report(what: str, fault: str | None) -> bool:
-    print(f"  {'FAIL' if fault else 'ok  '}  {what}{f': {fault}' if fault else ''}", flush=True)
-    return bool(fault)
-
-
 def run(args: argparse.Namespace) -> int:
     device = _device(args.device)
     print("Environment")
     for name, fact in environment(device).items():
         print(f"  {name:<24}{fact}")
     print("\nKernels")
-    chosen = _show_choices(_requests(device, args.backend))
+    chosen = _show_choices(_requests(device, args.backend), args.verbose)
     if args.no_check:
         return 0
     print("\nSelf-check", flush=True)
+    # On the CPU, torch's kernels are what the others are compared with.
+    checks = {
+        k.name: partial(selfcheck.fault_of, k, device) for k in chosen if (k.backend, device.type) != ("torch", "cpu")
+    }
+    for config in (Config("strict", backend=args.backend), Config("shared", backend=args.backend)):
+        checks[f"a training step with {config.scales} scales"] = partial(_training_fault, device, config)
     failures = 0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "moe_mx: ")  # the same causes are in the report
-        for kernel in chosen:
-            if (kernel.backend, device.type) != ("torch", "cpu"):  # that is what the others are compared with
-                failures += _report(kernel.name, selfcheck.fault_of(kernel, device))
-        for config in (Config("strict", backend=args.backend), Config("shared", backend=args.backend)):
-            failures += _report(f"a training step with {config.scales} scales", _training_fault(device, config))
-    print(f"\n{failures} failed." if failures else "\nAll checks passed.")
+        for what, check in checks.items():
+            failures += bool(fault := check())
+            if fault or args.verbose:
+                print(f"  FAIL  {what}: {fault}" if fault else f"  ok    {what}", flush=True)
+    print(f"  {failures} of {len(checks)} failed." if failures else "  All checks passed.")
+    if not args.verbose:
+        print("\nWith --verbose, each choice of a kernel is shown with its reasons.")
     return 1 if failures else 0

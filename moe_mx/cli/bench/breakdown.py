@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_mx import torch_internals
 from moe_mx.cli.bench.timing import Clock, Step
 from moe_mx.kernels import registry
 from moe_mx.kernels.operands import Groups
@@ -17,7 +18,7 @@ ON_WEIGHTS = ("weights_gemm", "activated_gemm")  # whose glue is made of other o
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class KernelCall:
     request: registry.Request
     arguments: tuple[Any, ...]
     bytes: int
@@ -42,20 +43,20 @@ def _tensors(value: object) -> Iterator[Tensor]:
             yield from _tensors(part)
 
 
-def record(step: Step) -> list[Call]:
+def record(step: Step) -> list[KernelCall]:
     """The kernel calls of one step, with their arguments, less those that other kernels make."""
-    calls: list[Call] = []
+    calls: list[KernelCall] = []
 
     def note(request: registry.Request, arguments: tuple[Any, ...], result: object) -> None:
         moved = sum(tensor.nbytes for tensor in _tensors((arguments, result)))
-        calls.append(Call(request, arguments, moved, _flops(request.op, arguments)))
+        calls.append(KernelCall(request, arguments, moved, _flops(request.op, arguments)))
 
     with registry.watching(note):
         step()
     return [part for call in calls for part in _parts(call)]
 
 
-def _parts(call: Call) -> list[Call]:
+def _parts(call: KernelCall) -> list[KernelCall]:
     """The call, or the kernels that it is made of."""
     kernel = registry.choose(call.request).kernel
     if call.request.op not in ON_WEIGHTS or registry.GLUE not in kernel.tags:
@@ -68,7 +69,7 @@ def _parts(call: Call) -> list[Call]:
 
 
 @torch.no_grad()
-def time_calls(calls: list[Call], clock: Clock, alone: bool) -> list[dict[str, Any]]:
+def time_calls(calls: list[KernelCall], clock: Clock, alone: bool) -> list[dict[str, Any]]:
     """Replays the calls in order. With `alone`, also runs each by itself at sustained load."""
     rows = []
     for call, ms in zip(calls, clock.each_ms(calls), strict=True):
@@ -89,6 +90,6 @@ def ceilings(clock: Clock) -> dict[str, float]:
     if on_gpu and torch.version.cuda and torch.cuda.get_device_capability(clock.device) >= (8, 9):
         a, b = (source[:, :8192] * 64).to(torch.float8_e4m3fn).chunk(2)
         one = torch.ones((), device=clock.device)
-        ms = clock.ms(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
+        ms = clock.ms(lambda: torch_internals.scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
         rates["TFLOP/s"] = 2 * a.numel() * len(b) / 1e9 / ms
     return rates

@@ -22,7 +22,7 @@ from moe_mx.config import BACKENDS, Config
 from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import KernelUnavailable
 
-SUITES = ("op", "layer", "sweep", "others", "host", "linear", "parallel")
+SUITES = ("op", "layer", "sweep", "others", "changing", "host", "linear", "parallel")
 ALL = ("op", "layer", "sweep")
 DEFAULT_TOKENS = 4096
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape",
         nargs="+",
         help=f"for op, M,K,N,E or one of {', '.join(OPS)}; for linear, TOKENS,IN,OUT; "
-        f"for layer and sweep, TOKENS,HIDDEN,INTERMEDIATE,E,K or one of {', '.join(LAYERS)}",
+        f"for layer, sweep and changing, TOKENS,HIDDEN,INTERMEDIATE,E,K or one of {', '.join(LAYERS)}",
     )
     add("--loads", nargs="+", type=int, default=shapes.SWEPT_LOADS, help="the tokens per expert to sweep (16 to 1024)")
     add("--skew", type=float, default=0.0, help="the share of tokens whose first choice is one expert")
@@ -44,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--modes",
         nargs="*",
         choices=MODES,
-        help="also time a layer in a CUDA graph, inside reuse_weights, or with Config(saved='mxfp8') "
-        "(default: saved for layer, graph and reuse for sweep, all three for --model)",
+        help="also time a layer in a CUDA graph, or with Config(saved='mxfp8') "
+        "(default: saved for layer, graph for sweep, both for --model)",
     )
     add("--scales", default="auto", choices=("auto", "strict", "shared"))
     add("--backend", default="auto", choices=BACKENDS)
@@ -89,8 +89,8 @@ def _shape(text: str, suite: str) -> Any:
 def _modes(suite: str, args: argparse.Namespace) -> Sequence[str]:
     if args.modes is not None:
         return args.modes
-    useless = {"graph", "reuse"} if args.graphs else {"graph"} if args.device != "cuda" else set()
-    return [mode for mode in suites.DEFAULT_MODES.get(suite, ()) if mode not in useless]
+    useless = args.graphs or args.device != "cuda"
+    return [mode for mode in suites.DEFAULT_MODES.get(suite, ()) if not (mode == "graph" and useless)]
 
 
 def _cases(args: argparse.Namespace) -> Iterator[Case]:
@@ -108,6 +108,8 @@ def _cases(args: argparse.Namespace) -> Iterator[Case]:
             shape, loads = _shape(name, suite), []
             if suite == "sweep":
                 loads = [(load, args.skew) for load in args.loads]
+            elif suite == "changing":
+                loads = [(load, args.skew) for load in shapes.CHANGING_LOADS.get(name, [round(shape.load)])]
             elif suite == "others":
                 if name not in shapes.OTHER_POINTS:
                     raise UsageError(f"--shape is {name!r}, but for others must be {', '.join(shapes.OTHER_POINTS)}")
@@ -136,8 +138,10 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError("torch finds no GPU. To try the command without one, pass --device cpu and a small --shape")
     if args.device != "cuda" and (args.graphs or "graph" in (args.modes or ())):
         raise UsageError(f"{'--graphs' if args.graphs else '--modes graph'} needs a GPU")
-    if args.graphs and {"graph", "reuse"} & set(args.modes or ()):
-        raise UsageError("--graphs captures every side, which leaves nothing for --modes graph or reuse to show")
+    if args.graphs and ("graph" in (args.modes or ()) or {"changing", "host"} & set(args.suite)):
+        raise UsageError(
+            "--graphs captures every side, which leaves nothing for --modes graph, changing or host to show"
+        )
     if args.out:
         try:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -220,7 +224,7 @@ def _time(cases: list[Case], setup: Setup, out: Path | None) -> int:
 def _save(folder: Path, run: dict[str, Any]) -> None:
     report.write_json(folder / "bench.json", run)
     if importlib.util.find_spec("matplotlib"):
-        report.write_chart(folder / "bench.png", run)
+        report.write_chart(folder / "bench.png", run["device"], run["results"])
         print(f"\nwrote bench.json and bench.png to {folder}")
     else:
         print(f"\nwrote bench.json to {folder}; the chart needs matplotlib, which the recipes extra installs")

@@ -6,22 +6,18 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from moe_mx import Config, Experts, torch_internals
 from moe_mx.cli.bench import peers, shapes
 from moe_mx.cli.bench.measure import LAYER_TOLERANCE, Setup, saved_bytes, stepper, time_kernels, worst_error
 from moe_mx.cli.bench.timing import captured
-from moe_mx.config import Config
-from moe_mx.formats.reuse import reuse_weights
-from moe_mx.formats.weight import Weight
-from moe_mx.functional.mlp import MLP, expert_mlp
-from moe_mx.kernels.activations import NAMED
 from moe_mx.nn.baseline import bf16_experts
 
 Baseline = Callable[..., Tensor]
 
-# In a CUDA graph; inside `reuse_weights`; with `Config(saved="mxfp8")`.
-MODES = ("graph", "reuse", "saved")
+# In a CUDA graph; with `Config(saved="mxfp8")`.
+MODES = ("graph", "saved")
 # Inductor tunes its kernels for the first size that it sees.
 TUNED_LOAD = 256
 
@@ -35,19 +31,18 @@ class Problem:
         self.index = shapes.choices(shape, setup.skew, setup.clock.device)
         self.x, self.dy = setup.random(tokens, hidden), setup.random(tokens, hidden).detach()
         self.weights = (0.5 + torch.rand(tokens, top_k, device=self.x.device)).div(top_k).bfloat16().requires_grad_()
-        widths = (1 + shape.gated) * intermediate, hidden
-        self.up, self.down = setup.weight(experts, widths[0], hidden), setup.weight(experts, hidden, intermediate)
-        self.biases = [nn.Parameter(setup.random(experts, n, scale=0.1).detach()) for n in widths if shape.bias]
-        self.activation = NAMED[shape.activation] if isinstance(shape.activation, str) else shape.activation
-        self.parameters = self.up, self.down, *self.biases
+        options: Any = {"activation": shape.activation, "bias": shape.bias, "config": setup.config}
+        self.layer = Experts(experts, hidden, intermediate, **options, device=self.x.device, dtype=torch.bfloat16)
+        self.parameters = tuple(self.layer.parameters())  # the two matrices, then their biases
+        for parameter in self.parameters:
+            torch.nn.init.normal_(parameter, std=parameter.shape[2] ** -0.5 if parameter.ndim == 3 else 0.1)
 
     def ours(self, config: Config) -> Tensor:
-        up_bias, down_bias = self.biases or (None, None)
-        mlp = MLP(Weight(self.up, up_bias), Weight(self.down, down_bias), self.activation, config)
-        return expert_mlp(self.x, self.index, self.weights, mlp)
+        self.layer.config = config
+        return self.layer(self.x, self.index, self.weights)
 
     def bf16(self, baseline: Baseline) -> Tensor:
-        return baseline(self.x, self.index, self.weights, *self.parameters, activation=self.activation)
+        return baseline(self.x, self.index, self.weights, *self.parameters, activation=self.layer.activation)
 
     def step(self, forward: Callable[..., Tensor], *arguments: Any) -> Callable[[], tuple[Tensor, ...]]:
         return stepper(functools.partial(forward, *arguments), (self.x, self.weights, *self.parameters), self.dy)
@@ -56,15 +51,16 @@ class Problem:
         return saved_bytes(functools.partial(forward, *arguments), self.parameters)
 
 
-def compile_baseline(shape: shapes.LayerShape, setup: Setup, any_tokens: bool) -> Baseline:
+def compile_baseline(shape: shapes.LayerShape, setup: Setup, any_tokens: bool, **options: Any) -> Baseline:
     """`bf16_experts` compiled for this shape, or once for any number of tokens. Earlier baselines are dropped."""
     torch.compiler.reset()
     # A launch size that was chosen while other processes shared the GPU must not reach a timed run.
-    compiled = torch.compile(bf16_experts, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
+    options["autotune_local_cache"] = False
+    compiled = torch.compile(bf16_experts, dynamic=False, fullgraph=True, options=options)
     problem = Problem(shape.at_load(TUNED_LOAD) if any_tokens else shape, setup)
     if any_tokens:
         for tensor in (problem.x, problem.index, problem.weights):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            torch_internals.mark_varying(tensor, 0)
     problem.step(problem.bf16, compiled)()
     return compiled
 
@@ -81,7 +77,7 @@ def measure_layer(
 
     def figures(step: Callable[[], tuple[Tensor, ...]], bf16_ms: float = to_beat) -> dict[str, Any]:
         ms = clock.ms(step)
-        # Checked after the timing, as a first call takes no plan and no kept weights.
+        # Checked after the timing, as a first call takes no plan.
         return {"ms": ms, "speedup": bf16_ms / ms, "error": worst_error(step(), expected, LAYER_TOLERANCE)}
 
     def of_peer(prepare: Callable[..., Callable[[], Tensor]]) -> dict[str, Any]:
@@ -94,9 +90,6 @@ def measure_layer(
         "saved_bytes": problem.saved_bytes(problem.ours, setup.config),
         "bf16_saved_bytes": problem.saved_bytes(problem.bf16, compiled),
     }
-    if "reuse" in modes:
-        with reuse_weights():
-            result["reuse"] = figures(ours)
     if "saved" in modes:
         config = dataclasses.replace(setup.config, saved="mxfp8")
         result["saved"] = figures(problem.step(problem.ours, config))
@@ -104,6 +97,6 @@ def measure_layer(
     if "graph" in modes:
         graph_ms = clock.ms(captured(bf16))
         result["graph"] = figures(captured(ours), graph_ms) | {"bf16_ms": graph_ms}
-    if setup.peers and shape.gated and problem.activation == NAMED["swiglu"] and not shape.bias:
+    if setup.peers and str(shape.activation) == "swiglu" and not shape.bias:
         result["peers"] = peers.attempt(peers.installed(peers.OF_LAYER, clock.device), of_peer)
     return result | time_kernels(ours, setup)

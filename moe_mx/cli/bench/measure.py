@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_mx import Config, grouped_mm, linear
 from moe_mx.cli.bench import breakdown, peers, shapes
 from moe_mx.cli.bench.timing import Clock
-from moe_mx.config import Config
-from moe_mx.functional.grouped import grouped_mm
-from moe_mx.functional.linear import linear
 
 # On normal data, quantizing both factors costs a product about 4%. The layer chains three products.
 OP_TOLERANCE = 0.06

@@ -32,12 +32,11 @@ def layer_of(model: str, tokens: int) -> LayerShape:
         raise UsageError(f"--model is {model!r}, which has no experts to time: {error}") from error
     mlp = read_mlp(next(module for module in built.modules() if "moe_mx_config" in vars(module)))
     assert mlp.up.master is not None and mlp.down.master is not None
-    (experts, width, hidden), intermediate = mlp.up.master.shape, mlp.down.master.shape[2]
+    (experts, _, hidden), intermediate = mlp.up.master.shape, mlp.down.master.shape[2]
     top_k = next((k for name in TOP_K_NAMES if isinstance(k := getattr(config, name, None), int)), None)
     if top_k is None:
         raise UsageError(
             f"--model is {model!r}, whose config has none of {', '.join(TOP_K_NAMES)}. With K experts per token, "
             f"run: moe-mx bench layer --shape {tokens},{hidden},{intermediate},{experts},K"
         )
-    biased = mlp.up.bias is not None
-    return LayerShape(tokens, hidden, intermediate, experts, top_k, mlp.activation, biased, width != intermediate)
+    return LayerShape(tokens, hidden, intermediate, experts, top_k, mlp.activation, mlp.up.bias is not None)

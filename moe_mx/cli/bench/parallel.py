@@ -155,7 +155,7 @@ def _fsdp_cases(problem: Problem, layout: parallel.Layout) -> Iterator[Case]:
     yield 'MXFP8, gather="mxfp8"', problem.layer, sharded(problem.layer, gather="mxfp8")
 
 
-class Report:
+class Page:
     """Markdown. Rank 0 prints each line and adds it to the file at once, so that a hang leaves what came before it."""
 
     def __init__(self, folder: Path | None, ranks: Ranks) -> None:
@@ -203,11 +203,11 @@ def run(args: argparse.Namespace, shapes: Mapping[str, LayerShape]) -> int:
     with start_ranks(args.device) as ranks:
         if ranks.control is None:
             raise UsageError("parallel needs ranks: start it as torchrun --nproc-per-node 8 -m moe_mx bench parallel")
-        config, report = Config(scales=args.scales, backend=args.backend), Report(args.out, ranks)
-        report.add("# moe-mx bench parallel", "", *(f"- {k}: {v}" for k, v in _facts(ranks, config, args.skew).items()))
+        config, page = Config(scales=args.scales, backend=args.backend), Page(args.out, ranks)
+        page.add("# moe-mx bench parallel", "", *(f"- {k}: {v}" for k, v in _facts(ranks, config, args.skew).items()))
         layout, kind = parallel.Layout(ranks.device.type), ranks.device.type
         for name, shape in shapes.items():
-            report.add(
+            page.add(
                 "",
                 f"## {name}: {shape.tokens} tokens a rank, hidden size {shape.hidden}, intermediate size "
                 f"{shape.intermediate}, top {shape.top_k} of {shape.experts} experts, forward and backward",
@@ -215,7 +215,7 @@ def run(args: argparse.Namespace, shapes: Mapping[str, LayerShape]) -> int:
             problem, ep = Problem(shape, config, args.skew, ranks), math.gcd(ranks.size, shape.experts)
             mesh = init_device_mesh(kind, (ranks.size // ep, ep), mesh_dim_names=("copies", "expert"))["expert"]
             cases = _expert_parallel_cases(problem, mesh)
-            report.table(f"expert parallelism, ep={ep}", cases, problem, mesh.get_group(), args.seconds)
-            report.table("FSDP2", _fsdp_cases(problem, layout), problem, layout.world.get_group(), args.seconds)
-        report.add("", "Kernels: " + ", ".join(sorted({choice.kernel.name for choice in kernels_used()})))
-    return 0 if report.right else 1
+            page.table(f"expert parallelism, ep={ep}", cases, problem, mesh.get_group(), args.seconds)
+            page.table("FSDP2", _fsdp_cases(problem, layout), problem, layout.world.get_group(), args.seconds)
+        page.add("", "Kernels: " + ", ".join(sorted({choice.kernel.name for choice in kernels_used()})))
+    return 0 if page.right else 1

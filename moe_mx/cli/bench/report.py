@@ -11,23 +11,25 @@ from moe_mx.cli.bench.shapes import LARGE_LAYERS, LARGE_OPS
 Row = dict[str, Any]
 
 FORMAT_VERSION = 1
+HOST_BOUND_MS = 0.9  # an op that takes bf16 less than this times the host, and not the kernels
 TITLES = {
     "op": "grouped_mm, against bf16",
     "layer": "Expert layer, against compiled bf16",
     "sweep": "Expert layer by load, against the faster bf16",
     "others": "Other layers, loads and skews, against the faster bf16",
     "model": "The model's expert layer, against the faster bf16",
+    "changing": "A new token count in every call, against eager bf16",
     "host": "Host time, against eager bf16",
     "linear": "linear, against bf16",
 }
-MODES = {"graph": "in a CUDA graph", "reuse": "inside reuse_weights", "saved": 'with saved="mxfp8"'}
+MODES = {"graph": "in a CUDA graph", "saved": 'with saved="mxfp8"'}
 
 
 def _label(row: Row) -> str:
     if row["suite"] == "model":
         return f"{row['shape']['tokens']} tokens, {row['tokens_an_expert']} per expert"
     load = f" x {row['tokens_an_expert']}" if "tokens_an_expert" in row else ""
-    return row["name"] + load + (" skewed" if row.get("skew") else "")
+    return f"{row.get('what', '')} {row['name']}{load}{' skewed' if row.get('skew') else ''}".lstrip()
 
 
 def _other(title: str, figures: Row | float | str) -> str:
@@ -39,7 +41,8 @@ def _other(title: str, figures: Row | float | str) -> str:
 
 
 def describe(row: Row, ceilings: dict[str, float]) -> str:
-    line = f"{_label(row):<26}{row['ms']:8.2f} ms  bf16 {row['bf16_ms']:7.2f} ms  {row['speedup']:5.2f}x"
+    label = _label(row).ljust(34 if "what" in row else 26)
+    line = f"{label}{row['ms']:8.2f} ms  bf16 {row['bf16_ms']:7.2f} ms  {row['speedup']:5.2f}x"
     if "saved_bytes" in row:
         line += f"  eager {row['bf16_eager_ms']:7.2f} ms"
         line += f"  saves {row['saved_bytes'] / 2**20:.0f} MiB, bf16 {row['bf16_saved_bytes'] / 2**20:.0f}"
@@ -54,8 +57,8 @@ def describe(row: Row, ceilings: dict[str, float]) -> str:
     return "\n".join(lines)
 
 
-def _worst_and_mean(rows: list[Row]) -> Iterator[str]:
-    for mode, title in ({"": "as it is"} | MODES).items():
+def _worst_and_mean(rows: list[Row], plain: str = "as it is") -> Iterator[str]:
+    for mode, title in ({"": plain} | MODES).items():
         if speedups := {_label(row): row.get(mode, row)["speedup"] for row in rows if not mode or mode in row}:
             worst, mean = min(speedups, key=speedups.__getitem__), geometric_mean(speedups.values())
             yield f"{title}: worst {speedups[worst]:.3f}x ({worst}), geometric mean {mean:.3f}x"
@@ -81,6 +84,10 @@ def summary(suite: str, rows: list[Row]) -> Iterator[str]:
         yield "These figures are of one expert layer. A whole step gains less, as the rest of the model is unchanged."
     elif suite in ("sweep", "others") and len(rows) > 1:
         yield from _worst_and_mean(rows)
+    elif suite == "changing":
+        yield from _worst_and_mean([row for row in rows if row["what"] == "Experts"], "Experts")
+        large = [row for row in rows if row["what"] == "grouped_mm" and row["bf16_ms"] >= HOST_BOUND_MS]
+        yield from _worst_and_mean(large, f"grouped_mm, where bf16 takes {HOST_BOUND_MS} ms or more")
     elif suite in ("op", "layer") and len(rows) > 1:
         yield from _means(suite, rows)
 
@@ -89,20 +96,16 @@ def write_json(path: Path, run: dict[str, Any]) -> None:
     path.write_text(json.dumps({"version": FORMAT_VERSION} | run, indent=1) + "\n")
 
 
-def draw_loads(axes: Any, rows: list[Row]) -> None:
-    """Speed-up by load, a line for each layer. Dashes show the same inside `reuse_weights`."""
-    for name, skew in dict.fromkeys((row["name"], row["skew"]) for row in rows):
-        own = [row for row in rows if (row["name"], row["skew"]) == (name, skew)]
-        loads, label = [row["tokens_an_expert"] for row in own], name + (", skewed" if skew else "")
-        (line,) = axes.semilogx(loads, [row["speedup"] for row in own], marker="o", label=label, base=2)
-        if "reuse" in own[0]:
-            axes.plot(loads, [row["reuse"]["speedup"] for row in own], "--", color=line.get_color())
-    if "reuse" in rows[0]:
-        axes.plot([], [], "--", color="gray", label=MODES["reuse"])
+def draw_lines(axes: Any, rows: list[Row]) -> None:
+    for name, skew in dict.fromkeys((row["name"], row.get("skew")) for row in rows):
+        points = [
+            (row["tokens_an_expert"], row["speedup"]) for row in rows if (row["name"], row.get("skew")) == (name, skew)
+        ]
+        axes.semilogx(*zip(*points, strict=True), marker="o", label=name + (", skewed" if skew else ""), base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set(xlabel="tokens per expert", ylim=(0, None))
+    axes.set(xlabel="tokens per expert", ylim=(0, 1.1 * max(row["speedup"] for row in rows)))
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right")
 
 
 def draw_bars(axes: Any, rows: list[Row]) -> None:
@@ -113,14 +116,15 @@ def draw_bars(axes: Any, rows: list[Row]) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
 
 
-def write_chart(path: Path, run: dict[str, Any]) -> None:
+def write_chart(path: Path, device: str, results: list[Row], titles: dict[str, str] = TITLES) -> None:
+    """A panel for each suite in `titles` that has results."""
     from matplotlib.figure import Figure
 
-    suites = {suite: rows for suite in TITLES if (rows := [r for r in run["results"] if r["suite"] == suite])}
+    suites = {suite: rows for suite in titles if (rows := [row for row in results if row["suite"] == suite])}
     figure = Figure(figsize=(4.8 * len(suites), 4), layout="constrained")
-    figure.suptitle(f"moe_mx speed-up, forward and backward, {run['device']}")
+    figure.suptitle(f"moe_mx speed-up over bf16, {device}")
     for axes, (suite, rows) in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites.items(), strict=True):
-        axes.set_title(TITLES[suite], fontsize=10)
+        axes.set_title(titles[suite], fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-        (draw_loads if suite in ("sweep", "others") else draw_bars)(axes, rows)
+        (draw_lines if suite in ("sweep", "others") else draw_bars)(axes, rows)
     figure.savefig(path, dpi=110)

@@ -24,7 +24,6 @@ class LayerShape(NamedTuple):
     top_k: int
     activation: str | Callable[[Tensor], Tensor] = "swiglu"
     bias: bool = False
-    gated: bool = True  # whether the first projection is twice the intermediate size
 
     @property
     def load(self) -> float:
@@ -66,6 +65,9 @@ LAYERS = LARGE_LAYERS | {
     "gpt-oss-real": LARGE_LAYERS["gpt-oss"]._replace(activation="gpt_oss", bias=True),
     "olmoe": LayerShape(16384, 2048, 1024, 64, 8),
     "qwen3-next": LayerShape(16384, 2048, 512, 512, 10),
+    # The rows that reach one rank under expert parallelism.
+    "qwen3-30b-rank": LayerShape(16384, 2048, 768, 16, 1),
+    "dsv3-rank": LayerShape(8192, 7168, 2048, 8, 1),
 }
 LINEARS = {"mlp-up": LinearShape(4096, 4096, 14336), "projection": LinearShape(4096, 2048, 4096)}
 
@@ -81,6 +83,8 @@ OTHER_POINTS = {
     "dsv3": _BETWEEN,
     "mixtral": _BETWEEN + _SKEWED,
 }
+CHANGING_LOADS = {"qwen3-30b": (128, 256, 1024), "qwen3-30b-rank": (256, 1024, 4096), "dsv3-rank": (256, 1024, 4096)}
+HOST_BOUND = LayerShape(512, 256, 128, 4, 1)  # so small that the GPU always waits
 
 
 def _shares(experts: int, skew: float) -> Tensor:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch._inductor.config
 
 from moe_mx.cli.bench import shapes
-from moe_mx.cli.bench.host import measure_host
-from moe_mx.cli.bench.layer import Problem, compile_baseline, measure_layer
+from moe_mx.cli.bench.changing import SPREAD, measure_changing
+from moe_mx.cli.bench.layer import compile_baseline, measure_layer
 from moe_mx.cli.bench.measure import Setup, measure_linear, measure_op
 from moe_mx.cli.bench.shapes import LayerShape
 from moe_mx.kernels.activations import Activation
@@ -23,9 +22,10 @@ DEFAULT_SHAPES: dict[str, Collection[str]] = {
     "layer": (*shapes.LARGE_LAYERS, "gpt-oss-real"),
     "sweep": shapes.SWEPT_LAYERS,
     "others": shapes.OTHER_POINTS,
+    "changing": shapes.CHANGING_LOADS,
     "linear": shapes.LINEARS,
 }
-DEFAULT_MODES = {"layer": ("saved",), "sweep": ("graph", "reuse"), "model": ("graph", "reuse", "saved")}
+DEFAULT_MODES = {"layer": ("saved",), "sweep": ("graph",), "model": ("graph", "saved")}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,12 @@ def _describe(shape: LayerShape) -> dict[str, Any]:
 
 def measure(case: Case, setup: Setup) -> Iterator[dict[str, Any]]:
     if case.suite == "host":
-        yield from measure_host(setup)
+        for name, spread in (("one count", 0), ("new counts", SPREAD)):
+            yield from ({"name": name} | row for row in measure_changing(shapes.HOST_BOUND, setup, spread))
+    elif case.suite == "changing":
+        for shape in (case.shape._replace(tokens=tokens) for tokens, _ in case.points):
+            point = {"shape": _describe(shape), "tokens_an_expert": round(shape.load), "skew": setup.skew}
+            yield from (point | row for row in measure_changing(shape, setup))
     elif not isinstance(case.shape, LayerShape):
         yield {"shape": case.shape._asdict()} | (measure_op if case.suite == "op" else measure_linear)(
             case.shape, setup
@@ -65,16 +70,12 @@ def measure(case: Case, setup: Setup) -> Iterator[dict[str, Any]]:
 
 
 def _compile(shape: LayerShape, setup: Setup, any_tokens: bool) -> None:
-    torch._inductor.config.compile_threads = 1
-    compile_baseline(shape, setup, any_tokens)
-    for load in (shapes.SWEPT_LOADS[0], shapes.SWEPT_LOADS[-1]):  # our own kernels, which have a cache on disk too
-        problem = Problem(shape.at_load(load), setup)
-        problem.step(problem.ours, setup.config)()
+    compile_baseline(shape, setup, any_tokens, compile_threads=1)
 
 
 def compile_in_parallel(cases: Sequence[Case], setup: Setup) -> Iterator[str]:
-    """Fills the compilers' caches on disk, with a process for each baseline. Yields a line about each."""
-    jobs = {(case.shape, bool(case.points)): case for case in cases if isinstance(case.shape, LayerShape)}
+    """Fills Inductor's cache on disk, with a process for each baseline. Yields a line about each."""
+    jobs = {(case.shape, bool(case.points)): case for case in cases if case.suite in ("layer", "sweep", "others")}
     workers, context = max(1, min(len(jobs), os.cpu_count() or 1)), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         futures = [(case, pool.submit(_compile, shape, setup, varied)) for (shape, varied), case in jobs.items()]

@@ -65,23 +65,26 @@ class Clock:
         end.synchronize()
         return start.elapsed_time(end)
 
-    def _run(self, steps: Sequence[Step], untimed: int, timed: int) -> list[float]:
-        for step in [*steps] * untimed:
+    @short_collections()
+    def spans(self, untimed: Sequence[Step], timed: Sequence[Step]) -> list[float]:
+        """The time of each timed step, as they follow the untimed ones."""
+        for step in untimed:
             step()
         marks = [self._mark()]
-        for step in [*steps] * timed:
+        for step in timed:
             step()
             marks.append(self._mark())
-        spans = [self._between(start, end) for start, end in pairwise(marks)]
-        return [sum(spans[i :: len(steps)]) / timed for i in range(len(steps))]
+        return [self._between(start, end) for start, end in pairwise(marks)]
 
-    @short_collections()
+    def trial_ms(self, steps: Sequence[Step]) -> float:
+        """A slow early call, such as the one that builds a kernel, must not shorten the windows."""
+        return min(sum(self.spans(steps, steps)) for _ in range(3))
+
     def each_ms(self, steps: Sequence[Step]) -> list[float]:
         """The mean time of each step, as they run in turn."""
-        # A slow early call, such as the one that records a launch plan, must not shorten the windows.
-        trial_ms = min(sum(self._run(steps, 1, 1)) for _ in range(3))
-        rounds = math.ceil(1e3 * self.seconds / trial_ms)
-        return self._run(steps, rounds, rounds)
+        rounds = math.ceil(1e3 * self.seconds / self.trial_ms(steps))
+        spans = self.spans([*steps] * rounds, [*steps] * rounds)
+        return [sum(spans[i :: len(steps)]) / rounds for i in range(len(steps))]
 
     def ms(self, step: Step) -> float:
         return self.each_ms([captured(step) if self.graphs else step])[0]

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import moe_mx
 from moe_mx.cli import main
-from moe_mx.cli.bench import breakdown, layer, measure, model, parallel, report, shapes, timing
+from moe_mx.cli.bench import breakdown, changing, layer, measure, model, parallel, report, shapes, timing
 from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, devices, problem, run
 
@@ -29,6 +30,7 @@ def no_inductor():
         ("layer", "200,64,32,4,2", 1),
         ("sweep", "1,64,32,4,2", 2),
         ("linear", "100,64,72", 1),
+        ("changing", "200,64,32,4,1", 2),
         ("host", "unused", 4),
     ],
 )
@@ -38,7 +40,7 @@ def test_writes_figures_and_a_chart(device, suite, shape, results, tmp_path, cap
     assert written["version"] == 1 and len(written["results"]) == results
     assert all(row["ms"] > 0 and row["speedup"] > 0 and 0.02 < row["error"] < 0.11 for row in written["results"])
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
-    assert ("grouped_wgrad" in capsys.readouterr().out) == (suite not in ("sweep", "host"))
+    assert ("grouped_wgrad" in capsys.readouterr().out) == (suite not in ("sweep", "changing", "host"))
 
 
 @pytest.mark.gpu
@@ -57,7 +59,7 @@ def test_a_sweep_compiles_once_and_times_every_mode(device, tmp_path, capsys):
     torch._dynamo.utils.counters.clear()
     assert bench("sweep", "--shape", "1,64,32,4,2", "--loads", 16, 32, 100, "--out", tmp_path, device=device) == 0
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
-    modes = {"reuse", "graph"} if device == "cuda" else {"reuse"}
+    modes = {"graph"} if device == "cuda" else set()
     for row in results_in(tmp_path):
         assert row.keys() & set(layer.MODES) == modes and all(0.02 < row[mode]["error"] < 0.11 for mode in modes)
     assert capsys.readouterr().out.count("geometric mean") == 1 + len(modes)
@@ -111,12 +113,7 @@ def config_in(folder, model_type, **sizes):
 )
 def test_reads_a_models_layer_from_its_config(model_type, sizes, activation, bias, tmp_path):
     shape = model.layer_of(config_in(tmp_path, model_type), 100)
-    assert (shape[1:5], str(shape.activation), shape.bias, shape.gated) == (
-        sizes,
-        activation,
-        bias,
-        activation != "relu2",
-    )
+    assert (shape[1:5], str(shape.activation), shape.bias) == (sizes, activation, bias)
 
 
 @pytest.mark.parametrize("hidden_act", ["silu", "mish"])
@@ -137,11 +134,30 @@ def test_names_what_is_wrong_with_a_model(tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
-    real = measure.grouped_mm
-    monkeypatch.setattr(measure, "grouped_mm", lambda *args, **kwargs: 1.1 * real(*args, **kwargs))
-    assert bench("--shape", "300,64,72,3") == 1
-    assert "300,64,72,3: the results differ" in capsys.readouterr().err
+def test_changing_counts_are_new_in_every_call_and_the_same_on_both_sides(monkeypatch):
+    seen = {}
+
+    def noting(name, product):
+        return lambda x, *args, **kwargs: seen.setdefault(name, []).append(len(x)) or product(x, *args, **kwargs)
+
+    monkeypatch.setattr(changing, "grouped_mm", noting("ours", changing.grouped_mm))
+    monkeypatch.setattr(changing.F, "grouped_mm", noting("bf16", changing.F.grouped_mm))
+    monkeypatch.setattr(timing.Clock, "trial_ms", lambda self, steps: 100)
+    setup = measure.Setup(timing.Clock(torch.device("cpu"), 0.5), moe_mx.Config())
+    rows = changing.measure_changing(shapes.LayerShape(100, 64, 32, 4, 1), setup)
+    assert next(rows)["what"] == "Experts"
+    seen.clear()
+    assert next(rows)["calls"] == 5 and seen["ours"] == seen["bf16"]
+    assert len(set(seen["ours"][:10])) == 10 and all(80 <= count <= 120 for count in seen["ours"])
+
+
+@pytest.mark.parametrize(
+    ("module", "suite", "shape"), [(measure, "op", "300,64,72,3"), (changing, "changing", "99,64,32,4,1")]
+)
+def test_a_wrong_result_fails_the_run(module, suite, shape, monkeypatch, capsys):
+    monkeypatch.setattr(module, "grouped_mm", lambda *args, **kwargs: 1.1 * moe_mx.grouped_mm(*args, **kwargs))
+    assert bench(suite, "--shape", shape) == 1
+    assert f"{shape}: the results differ" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ def test_a_healthy_machine_passes(device, capsys):
     status = main(["doctor", "--device", device])
     report = capsys.readouterr().out
     assert status == 0 and "All checks passed" in report, report
+    assert len(report.splitlines()) <= 30 and all(op in report for op in SAMPLES)
+    assert main(["doctor", "--device", device, "--verbose", "--no-check"]) == 0
+    report = capsys.readouterr().out
     assert torch.__version__.split("+")[0] in report and "not triton.grouped_gemm_block_scaled: does not run" in report
     assert all(f"\n  {op}(" in report for op in SAMPLES)
 
@@ -26,7 +29,7 @@ def test_a_wrong_kernel_is_named(capsys):
 
 
 def test_a_back_end_that_cannot_run_says_why(capsys):
-    assert main(["doctor", "--device", "cpu", "--backend", "cuda"]) == 1
+    assert main(["doctor", "--device", "cpu", "--backend", "cuda", "--verbose"]) == 1
     assert "plan_groups() on cpu: no kernel" in capsys.readouterr().out
 
 

@@ -1,0 +1,44 @@
+"""The benchmarks of transformers models, on toys."""
+
+import json
+
+import pytest
+
+import moe_mx
+
+pytest.importorskip("peft")
+
+from scripts.benchmarks import lora, models, trainer_step, whole_steps
+
+
+def rows_of(script, folder, *arguments, status=0):
+    assert (
+        script.main([*arguments, "--device", "cpu", "--seconds", "0.001", "--out", str(folder / "out.json")]) == status
+    )
+    return json.loads((folder / "out.json").read_text())["results"]
+
+
+def test_each_side_of_the_trainer_step_is_timed_and_checked(tmp_path):
+    bf16, *others = rows_of(trainer_step, tmp_path, "--points", "2x40")
+    assert [row["side"] for row in (bf16, *others)] == list(trainer_step.SIDES)
+    assert all(row["speedup"] == bf16["ms"] / row["ms"] and row["error"] > 0.02 for row in others)
+
+
+def test_a_side_that_converts_nothing_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(trainer_step.SIDES, "convert", (moe_mx.unconvert, trainer_step.adamw))
+    assert not rows_of(trainer_step, tmp_path, "--points", "1x40", "--sides", "convert", status=1)[1]["right"]
+
+
+def test_a_trainers_lengths_are_all_new_and_keep_their_mean():
+    batches = trainer_step.batches_of(models.build("qwen3-30b-a3b", "cpu"), 3, 400, 4)
+    lengths = [tokens.shape[1] for step in batches for tokens in step]
+    assert len(set(lengths)) == 12 and sum(lengths[:6]) == sum(lengths[6:]) == 6 * 200 and max(lengths) <= 240
+
+
+def test_whole_steps_and_generation(tmp_path):
+    rows = rows_of(whole_steps, tmp_path, "--batch", "1", "--rounds", "1")
+    assert [row["what"] for row in rows] == ["step", "generate", "step", "step", "step"]
+
+
+def test_lora(tmp_path):
+    assert [row["what"] for row in rows_of(lora, tmp_path, "--rounds", "1")] == ["speed", *lora.LARGE]
