@@ -71,6 +71,14 @@ def run_model(model):
         return {"logits": model(torch.arange(24)[None], use_cache=False).logits}
 
 
+@torch.no_grad()
+def run_forward(module, name):
+    if name.endswith("model"):
+        return run_model(module)["logits"]
+    weights, index = sample(48, 4).softmax(1).topk(2)
+    return module(sample(48, 32), *((index, weights) if name.endswith("experts") else ()))
+
+
 def trainable():
     model = moe_mx.MoE(32, 16, 4, 2, balance="bias")
     return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
