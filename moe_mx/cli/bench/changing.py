@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from moe_mx import grouped_mm
 from moe_mx.cli.bench import shapes
 from moe_mx.cli.bench.layer import Problem
-from moe_mx.cli.bench.measure import LAYER_TOLERANCE, OP_TOLERANCE, Setup, stepper, worst_error
+from moe_mx.cli.bench.measure import LAYER_TOLERANCE, OP_TOLERANCE, Setup, worst_error
 from moe_mx.nn.baseline import bf16_experts
 
 Step = Callable[[], tuple[Tensor, ...]]
@@ -26,6 +26,19 @@ def _first(rows: Tensor, count: int) -> Tensor:
     return rows[:count].detach().requires_grad_(rows.requires_grad)
 
 
+def _step(forward: Callable[[], Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Step:
+    """By `backward`, as a job does it: `autograd.grad` costs the host more, and here the host counts."""
+
+    def step() -> tuple[Tensor, ...]:
+        (y := forward()).backward(dy)
+        gradients: list[Any] = [leaf.grad for leaf in inputs]
+        for leaf in inputs:
+            leaf.grad = None
+        return y.detach(), *gradients
+
+    return step
+
+
 def _layer(most: shapes.LayerShape, setup: Setup) -> Sides:
     problem = Problem(most, setup)
 
@@ -35,7 +48,7 @@ def _layer(most: shapes.LayerShape, setup: Setup) -> Sides:
             lambda: bf16_experts(x, index, weights, *problem.parameters, activation=problem.layer.activation),
             lambda: problem.layer(x, index, weights),
         )
-        return [stepper(forward, (x, weights, *problem.parameters), dy) for forward in forwards]
+        return [_step(forward, (x, weights, *problem.parameters), dy) for forward in forwards]
 
     return sides
 
@@ -50,7 +63,7 @@ def _op(most: shapes.LayerShape, setup: Setup) -> Sides:
         x, dy = _first(all_x, count), all_dy[:count]
         offs = shapes.group_ends(shape._replace(m=count), setup.skew).to(x.device)
         products: Any = F.grouped_mm, functools.partial(grouped_mm, config=setup.config)
-        return [stepper(functools.partial(product, x, w, offs=offs), (x, w), dy) for product in products]
+        return [_step(functools.partial(product, x, w, offs=offs), (x, w), dy) for product in products]
 
     return sides
 
