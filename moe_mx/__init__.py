@@ -14,6 +14,7 @@ from moe_mx.functional.scaled import scaled_mm
 from moe_mx.integrations.checkpoints.api import export_pretrained, load_pretrained
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.integrations.quantizing import quantize_experts
+from moe_mx.integrations.routing import record_routing, replay_routing
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.nn.balancer import add_router_losses
@@ -45,7 +46,9 @@ __all__ = [
     "probe",
     "quantize",
     "quantize_experts",
+    "record_routing",
     "register_kernel",
+    "replay_routing",
     "reuse_weights",
     "scaled_mm",
     "to_blocked",

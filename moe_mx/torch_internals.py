@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -47,6 +48,15 @@ def fate_of(node: Any) -> Literal["runs", "skips", "returns"]:
         return "runs" if torch._C._will_engine_execute_node(node) else "skips"
     except RuntimeError:
         return "returns"
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Calls it when the pass has ended, unless that fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def compiled_node() -> Any:

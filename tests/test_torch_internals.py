@@ -130,3 +130,12 @@ def test_a_varying_dimension_is_compiled_once():
     compiled = torch.compile(lambda x: x.sum(1), dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
     internals.mark_varying(first := torch.ones(5, 3), 0)
     assert [len(compiled(x)) for x in (first, torch.ones(7, 3))] == [5, 7] and len(graphs) == 1
+
+
+def test_a_callback_follows_the_whole_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: seen.append(internals.in_backward()))
+    y.register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [True, 2] and not internals.in_backward()
