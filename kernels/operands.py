@@ -36,6 +36,10 @@ def aligned(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and not x.data_ptr() % 16 else x.new_empty(x.shape).copy_(x)
 
 
+class Counted(int):
+    """A kernel's argument that is proportional to the token count, so that a launch plan can scale it."""
+
+
 class Region(Enum):
     """The rows x depth of an operand that share one scale."""
 

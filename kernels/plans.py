@@ -87,6 +87,8 @@ class _Recorder(TorchDispatchMode):
             self.sound &= buffer is not None or not address
             self.places.append((buffer, address - buffer.start if buffer else 0))
         self.launches.append(launch)
+        places = [(index, 0) if address else None for index, address in enumerate(launch.addresses)]
+        launch.link([launch], places)(tuple(launch.addresses), 1, 1)  # the rest of the pass may read its results
 
 
 def _extent(x: Tensor) -> int:
@@ -127,12 +129,12 @@ class _Plan(NamedTuple):
     choices: dict[registry.Request, registry.Choice]
     device: torch.device
     forms: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None]  # of the results, and the scratch buffer
-    launch: Callable[[tuple[int, ...]], None]  # takes the addresses of the inputs, and then of those
+    launch: registry.Program  # takes the addresses of the inputs, and then of those
 
     def __call__(self, addresses: list[int]) -> Results:
         _, device, forms, launch = self
         made = [form and torch.empty_strided(form[0], form[1], dtype=form[2], device=device) for form in forms]
-        launch((*addresses, *[x.data_ptr() for x in made if x is not None]))
+        launch((*addresses, *[x.data_ptr() for x in made if x is not None]), 1, 1)
         return made[:-1]
 
 

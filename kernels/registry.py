@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 Places = Sequence[tuple[int, int] | None]  # for each address of some launches: a buffer's index and an offset, or null
+Program = Callable[[tuple[int, ...], int, int], None]  # takes the buffers' addresses, a token count and its capacity
 
 # Importing one of these registers its kernels. None of them needs a GPU or a compiler to be imported.
 BACKEND_MODULES = tuple(f"moe_mx.kernels.{name}" for name in ("reference", "triton", "aten", "dense_mx", "cuda"))
@@ -105,11 +106,11 @@ class Launch(NamedTuple):
 
     call: Any
     addresses: Sequence[int]
-    link: Callable[[Sequence["Launch"], Places], Callable[[tuple[int, ...]], None]]  # into a function of the buffers
+    link: Callable[[Sequence["Launch"], Places], Program]
 
 
 class Trace(NamedTuple):
-    """What a thread's kernels do while it records a launch plan."""
+    """What a thread's kernels do while it records a launch plan. A replayable kernel then runs nothing."""
 
     choices: list[Choice]
     launched: Callable[[Launch], None]

@@ -44,7 +44,7 @@ def test_the_wheel_is_pure_and_holds_every_file_inside_moe_mx(source, wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-    assert {"moe_mx/csrc/ptx.cuh", "moe_mx/recipes/presets/tiny.toml", "moe_mx/py.typed"} <= expected
+    assert {"moe_mx/csrc/common/ptx.cuh", "moe_mx/recipes/presets/tiny.toml", "moe_mx/py.typed"} <= expected
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

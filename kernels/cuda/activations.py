@@ -7,11 +7,11 @@ from torch import Tensor
 
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import FUNCTIONS, Activation
-from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors, parts
-from moe_mx.kernels.cuda.driver import Entry, launch
+from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.groups import group_sums
 from moe_mx.kernels.cuda.layer import sum_by_slot
 from moe_mx.kernels.cuda.quantize import bands
+from moe_mx.kernels.cuda.runtime.driver import Entry, launch
 from moe_mx.kernels.operands import (
     TILE,
     ActivationGradients,
@@ -24,12 +24,12 @@ from moe_mx.kernels.operands import (
     ceil_div,
 )
 
-ACTIVATE = Entry("activate.cu", "activate", TILE_THREADS)
-ACTIVATE_BACKWARD = Entry("activate.cu", "activate_backward", TILE_THREADS)
-ADD_BIAS = Entry("bias.cu", "add_bias", TILE_THREADS)
-BIAS_GRADIENTS = Entry("bias.cu", "bias_gradients", TILE_THREADS)
+ACTIVATE = Entry("layer/activate.cu", "activate", TILE_THREADS)
+ACTIVATE_BACKWARD = Entry("layer/activate.cu", "activate_backward", TILE_THREADS)
+ADD_BIAS = Entry("layer/bias.cu", "add_bias", TILE_THREADS)
+BIAS_GRADIENTS = Entry("layer/bias.cu", "bias_gradients", TILE_THREADS)
 
-# As in csrc/activation.cuh.
+# As in csrc/common/activation.cuh.
 Function = Enum("Function", [name.upper() for name in FUNCTIONS])  # type: ignore[misc]
 Gating = Enum("Gating", "NONE HALVES INTERLEAVED")
 
@@ -49,12 +49,10 @@ def activate(
     width = h.shape[1] // activation.parts
     out = Operand.empty_rowwise(groups, width, region)
     launch(
-        ACTIVATE,
-        (h.dtype, *_template(activation), region),
-        h,
-        groups.num_chunks * ceil_div(width, TILE),
-        *(aligned(h), *weights, groups.chunks, *parts(out), *activation.shape, width, int(rounding == "rceil")),
-    )
+        ACTIVATE, (h.dtype, *_template(activation), region), h, groups.num_chunks * ceil_div(width, TILE),
+        h=aligned(h), weights=weights, chunks=groups.chunks, out=out, shape=activation.shape, width=width,
+        rceil=rounding == "rceil",
+    )  # fmt: skip
     return out
 
 
@@ -78,14 +76,12 @@ def activate_backward(
     partial_sums = h.new_empty((groups.num_chunks, h_width), dtype=torch.float32) if sums else None
     whole_tiles = activation.gating != "halves" or width % TILE == 0
     launch(
-        ACTIVATE_BACKWARD,
-        (h.dtype, *_template(activation), whole_tiles, *regions, sums),
-        h,
+        ACTIVATE_BACKWARD, (h.dtype, *_template(activation), whole_tiles, *regions, sums), h,
         groups.num_chunks * ceil_div(width if whole_tiles else h_width, TILE),
-        *(aligned(grad), aligned(h), *weights, groups.chunks),
-        *(*parts(rowwise), *parts(colwise), *parts(activated), partial_dweights, partial_sums),
-        *(*activation.shape, rows, width, int(rounding == "rceil")),
-    )
+        grad=aligned(grad), h=aligned(h), weights=weights, chunks=groups.chunks, rowwise=rowwise, colwise=colwise,
+        activated=activated, partial_dweights=partial_dweights, partial_sums=partial_sums, shape=activation.shape,
+        rows=rows, width=width, rceil=rounding == "rceil",
+    )  # fmt: skip
     dweights = None if partial_dweights is None else sum_by_slot(partial_dweights, None, weights, groups)
     dh_sums = None if partial_sums is None else _sum_chunks(partial_sums, groups)
     return ActivationGradients(rowwise, colwise, activated, dweights, dh_sums)
@@ -95,7 +91,7 @@ def activate_backward(
 def add_bias(out: Tensor, bias: Tensor, weights: RowWeights, groups: Groups) -> None:
     width = out.shape[1]
     template, blocks = (out.dtype, in_vectors(out) and in_vectors(bias)), groups.num_chunks * ceil_div(width, TILE)
-    launch(ADD_BIAS, template, out, blocks, out, bias, *weights, groups.chunks, width)
+    launch(ADD_BIAS, template, out, blocks, out=out, bias=bias, weights=weights, chunks=groups.chunks, width=width)
 
 
 @cuda_kernel("bias_gradients")
@@ -107,12 +103,9 @@ def bias_gradients(
     partial_sums = bias.new_empty((groups.num_chunks, width))
     grid, band = bands(dy, groups)
     launch(
-        BIAS_GRADIENTS,
-        (values.dtype, in_vectors(values) and in_vectors(bias)),
-        values,
-        grid,
-        *(values, *values.stride(), dy.scales, dy.gather, bias, *weights, groups.chunks),
-        *(partial_dweights, partial_sums, groups.rows, width, band),
-    )
+        BIAS_GRADIENTS, (values.dtype, in_vectors(values) and in_vectors(bias)), values, grid,
+        dy=dy, strides=values.stride(), bias=bias, weights=weights, chunks=groups.chunks,
+        partial_dweights=partial_dweights, partial_sums=partial_sums, rows=groups.rows, width=width, band=band,
+    )  # fmt: skip
     total = None if partial_dweights is None else sum_by_slot(partial_dweights, dweights, weights, groups)
     return _sum_chunks(partial_sums, groups), total

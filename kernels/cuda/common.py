@@ -5,8 +5,7 @@ import math
 
 from torch import Tensor
 
-from moe_mx.kernels.cuda import compiler
-from moe_mx.kernels.operands import Operand
+from moe_mx.kernels.cuda.runtime import compiler
 from moe_mx.kernels.registry import register
 
 TILE_THREADS = 256  # of a block that holds a 128 x 128 tile
@@ -20,7 +19,3 @@ def in_vectors(x: Tensor) -> bool:
     """Whether x can be read eight values at a time, from aligned addresses."""
     strides = x.stride()
     return strides[-1] == 1 and not (x.data_ptr() % 16 or math.gcd(x.shape[-1], *strides[:-1]) % 8)
-
-
-def parts(operand: Operand | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if operand is None else (operand.codes, operand.scales)

@@ -6,35 +6,41 @@ from torch import Tensor
 from moe_mx.kernels import costs, ops
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.cuda import gemm, tiling
-from moe_mx.kernels.cuda.common import cuda_kernel, parts
-from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
+from moe_mx.kernels.cuda.common import cuda_kernel
+from moe_mx.kernels.cuda.runtime.driver import Entry, TensorMap, launch
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights, ceil_div
 from moe_mx.kernels.reference.weights import activated_gemm
 from moe_mx.kernels.registry import GLUE, SHARED
 
-CONVERTING_GEMM = Entry("converting.cu", "converting_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
-QUANTIZING_GEMM = Entry("quantizing.cu", "quantizing_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
-SWIGLU_GEMM = QUANTIZING_GEMM._replace(threads=gemm.GEMM.threads + 128)
-CLEAR = Entry("gemm_setup.cu", "clear", 256)
-DISCARD = Entry("gemm_setup.cu", "discard", 256)
-PLACE_SCALES = Entry("gemm_setup.cu", "place_scales", 256)
+CONVERTING_GEMM = Entry("gemm/converting.cu", "converting_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
+PANEL_GEMM = Entry("gemm/panel.cu", "panel_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
+SWIGLU_GEMM = PANEL_GEMM._replace(threads=gemm.GEMM.threads + 128)
+CLEAR = Entry("gemm/setup.cu", "clear", 256)
+DISCARD = Entry("gemm/setup.cu", "discard", 256)
+PLACE_SCALES = Entry("gemm/setup.cu", "place_scales", 256)
 
 NEEDS = (SHARED, costs.ADDRESSABLE)
-FLAGS = 3  # of a panel, as in csrc/quantizing.cu
+FLAGS = 3  # of a panel, as in csrc/gemm/panel.cu
 
 
-def _source(w: StoredWeights) -> tuple[bool, TensorMap, tuple[int, ...]]:
-    """Whether the weights are transposed, their map, and the strides of their scales."""
+def _source(w: StoredWeights) -> tuple[bool, TensorMap]:
+    """Whether the weights are transposed, and their map."""
     transposed = costs.is_transposed(w.values)
-    values = gemm.Factor(w.values.mT if transposed else w.values)
-    return transposed, values.tensor_map(TILE), (0, 0, 0) if w.scales is None else w.scales.stride()
+    return transposed, gemm.Factor(w.values.mT if transposed else w.values).tensor_map(TILE)
+
+
+def _tile_scales(scales: Tensor | None) -> tuple[Tensor | int | None, ...] | None:
+    """`TileScales` of csrc/gemm/weights.cuh."""
+    if scales is None:
+        return None
+    return *((None, scales) if scales.dtype == torch.float32 else (scales, None)), *scales.stride()
 
 
 def _placed(scales: Tensor) -> Tensor:
     """Tile scales in the layout of an operand, of which the GEMM reads one byte a tile."""
     out, count = scales.new_empty((*scales.shape, TILE_SCALES)), scales.numel()
-    blocks = ceil_div(count, PLACE_SCALES.threads)
-    launch(PLACE_SCALES, (), out, blocks, scales, *scales.stride(), out, count, *scales.shape[1:])
+    blocks, (_, tiles, steps) = ceil_div(count, PLACE_SCALES.threads), scales.shape
+    launch(PLACE_SCALES, (), out, blocks, stored=_tile_scales(scales), out=out, count=count, tiles=tiles, steps=steps)
     return out
 
 
@@ -47,20 +53,14 @@ def weights_gemm(
     if not out.numel():
         return
     (m, n), count, x = out.shape, groups.num_groups, gemm.scaled(a)
-    transposed, weights, scale_strides = _source(w)
-    in_floats = w.scales is not None and w.scales.dtype == torch.float32
+    transposed, source = _source(w)
     slabs, blocks = tiling.choose_passes(count, m, n, tiling.usable_multiprocessors(out.device))
     launch(
-        CONVERTING_GEMM,
-        (w.values.dtype, transposed, out.dtype),
-        out,
-        blocks,
-        *(x.tensor_map(tiling.SLAB), weights, gemm.map_of_rows(out, 32), x.scales),
-        *((None, w.scales) if in_floats else (w.scales, None)),
-        *scale_strides,
-        *(groups.starts, groups.chunk_starts, groups.fill, groups.tickets, bias, out),
-        *(count, m, n, a.codes.shape[1] // TILE, slabs, int(rounding == "rceil")),
-    )
+        CONVERTING_GEMM, (w.values.dtype, transposed, out.dtype), out, blocks,
+        x=x.tensor_map(tiling.SLAB), w=source, out_map=gemm.map_of_rows(out, 32), x_scales=x.scales,
+        stored=_tile_scales(w.scales), groups=groups, bias=bias, out=out, m=m, n=n, steps=a.codes.shape[1] // TILE,
+        most_slabs=slabs, rceil=rounding == "rceil",
+    )  # fmt: skip
 
 
 def _multiply_once(
@@ -74,27 +74,24 @@ def _multiply_once(
     activated: Operand | None,
 ) -> None:
     (m, n), count, x = out.shape, groups.num_groups, gemm.scaled(a)
-    transposed, source, scale_strides = _source(w)
+    transposed, source = _source(w)
     b = Operand.empty(count, n, w.values.shape[2], Region.TILE, out.device)
     flags, steps = groups.tickets.new_empty(count * ceil_div(n, 2 * TILE) * FLAGS), a.codes.shape[1] // TILE
     blocks, band = tiling.usable_multiprocessors(out.device) // 2 * 2, tiling.band_of(n, 2)
     lead = tiling.lead_of(steps, blocks, band)
     slots, gap = tiling.slots_of(groups, n, blocks, band, lead)
     kept = tiling.kept_slots(slots, count, n * steps * TILE)
-    launch(CLEAR, (), out, ceil_div(len(flags), CLEAR.threads), flags, len(flags))
+    template = w.values.dtype, transposed, out.dtype, activated is not None
+    launch(CLEAR, (), out, ceil_div(len(flags), CLEAR.threads), counters=flags, count=len(flags))
     launch(
-        SWIGLU_GEMM if activated else QUANTIZING_GEMM,
-        (w.values.dtype, transposed, out.dtype, activated is not None),
-        out,
-        blocks,
-        *(x.map_of_windows(), source, gemm.Factor(b.codes).tensor_map(TILE), gemm.map_of_rows(out, gemm.PIECE_ROWS)),
-        *(x.scales, b.scales, flags, w.scales, *scale_strides),
-        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias, out),
-        *(count, m, n, steps, band, lead, slots, gap, kept, int(rounding == "rceil")),
-        *(*weights, *parts(activated)),
-    )
+        SWIGLU_GEMM if activated else PANEL_GEMM, template, out, blocks,
+        a=x.map_of_windows(), w=source, b=gemm.Factor(b.codes).tensor_map(TILE),
+        out_map=gemm.map_of_rows(out, gemm.PIECE_ROWS), a_scales=x.scales, b_scales=b.scales, flags=flags,
+        stored=_tile_scales(w.scales), groups=groups, bias=bias, out=out, weights=weights, activated=activated, m=m,
+        n=n, steps=steps, band=band, lead=lead, shared_slots=slots, gap=gap, kept_slots=kept, rceil=rounding == "rceil",
+    )  # fmt: skip
     lines = kept * n * steps  # a row has one of 128 bytes for each step
-    launch(DISCARD, (), out, ceil_div(lines, DISCARD.threads), b.codes, lines)
+    launch(DISCARD, (), out, ceil_div(lines, DISCARD.threads), codes=b.codes, lines=lines)
 
 
 @cuda_kernel("weights_gemm", needs=(*NEEDS, ops.POWERS_OF_TWO))

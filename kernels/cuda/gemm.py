@@ -8,19 +8,19 @@ from torch import Tensor
 
 from moe_mx.kernels.cuda import tiling
 from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
-from moe_mx.kernels.cuda.driver import Entry, TensorMap, launch
+from moe_mx.kernels.cuda.runtime.driver import Entry, TensorMap, launch
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned, ceil_div, round_up
 from moe_mx.kernels.registry import SHARED
 
-GEMM = Entry("gemm.cu", "gemm", 384, 227 * 1024)
-EXPAND = Entry("widen.cu", "expand", TILE_THREADS)
-TRANSPOSE_CHUNKS = Entry("widen.cu", "transpose_chunks", TILE_THREADS)
+GEMM = Entry("gemm/gemm.cu", "gemm", 384, 227 * 1024)
+EXPAND = Entry("gemm/bf16_operands.cu", "expand", TILE_THREADS)
+TRANSPOSE_CHUNKS = Entry("gemm/bf16_operands.cu", "transpose_chunks", TILE_THREADS)
 
-PIECE_ROWS = 64  # as in csrc/gemm_store.cuh
+PIECE_ROWS = 64  # as in csrc/gemm/store.cuh
 
 
 class Store(Enum):
-    """As in csrc/gemm_store.cuh."""
+    """As in csrc/gemm/store.cuh."""
 
     ROWS = auto()
     COLUMNS = auto()
@@ -87,16 +87,11 @@ def multiply(a: Factor, b: Factor, groups: Groups, bias: Tensor | None, out: Ten
     strides = out.stride() if wgrad else (m * n, n, 1)
     store, result = _result_map(out, strides, accumulate)
     launch(
-        GEMM,
-        (wgrad, a.scales is not None, halves, out.dtype, store, accumulate),
-        out,
-        blocks,
-        a.tensor_map(TILE) if wgrad else a.map_of_windows(),
-        *(b.tensor_map(halves * TILE // 2), result, a.scales, b.scales),
-        *(groups.starts, groups.chunk_starts, groups.chunks, groups.fill, groups.tickets, bias),
-        out,
-        *(*strides, count, m, n, steps, band),
-    )
+        GEMM, (wgrad, a.scales is not None, halves, out.dtype, store, accumulate), out, blocks,
+        a=a.tensor_map(TILE) if wgrad else a.map_of_windows(), b=b.tensor_map(halves * TILE // 2), out_map=result,
+        a_scales=a.scales, b_scales=b.scales, groups=groups, bias=bias, out=out, strides=strides, m=m, n=n, steps=steps,
+        band=band,
+    )  # fmt: skip
 
 
 def scaled(operand: Operand) -> Factor:
@@ -108,8 +103,10 @@ def _expanded(operand: Operand, chunks: Tensor | None = None) -> Factor:
     codes, scales = aligned(operand.codes), aligned(operand.scales)
     out = torch.empty_like(codes, dtype=torch.bfloat16)
     if out.numel():
-        rows, depth = codes.shape[-2:]
-        launch(EXPAND, (), out, scales.numel() // TILE_SCALES, codes, scales, chunks, out, rows, depth // TILE)
+        (rows, depth), tiles = codes.shape[-2:], scales.numel() // TILE_SCALES
+        launch(
+            EXPAND, (), out, tiles, codes=codes, scales=scales, chunks=chunks, out=out, rows=rows, steps=depth // TILE
+        )
     return Factor(out)
 
 
@@ -117,7 +114,10 @@ def _transposed(x: Tensor, groups: Groups, terms: int, low_terms: int) -> Factor
     width = x.shape[1]
     out = x.new_empty((groups.num_chunks, width, terms * TILE), dtype=torch.bfloat16)
     template, blocks = (x.dtype, in_vectors(x)), groups.num_chunks * ceil_div(width, TILE)
-    launch(TRANSPOSE_CHUNKS, template, x, blocks, x, *x.stride(), groups.chunks, out, width, terms, low_terms)
+    launch(
+        TRANSPOSE_CHUNKS, template, x, blocks,
+        x=x, strides=x.stride(), chunks=groups.chunks, out=out, width=width, terms=terms, low_terms=low_terms,
+    )  # fmt: skip
     return Factor(out)
 
 

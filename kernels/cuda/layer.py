@@ -4,22 +4,23 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels.cuda.common import cuda_kernel, in_vectors
-from moe_mx.kernels.cuda.driver import Entry, launch
+from moe_mx.kernels.cuda.runtime.driver import Entry, launch
 from moe_mx.kernels.operands import Groups, Routing, RowWeights, ceil_div, round_up
 
-CAST = Entry("routing.cu", "cast", 256)
-COUNT_SLOTS = Entry("routing.cu", "count_slots", 256)
-SUM_ROWS = Entry("routing.cu", "sum_rows", 256)
-PLACE_SLOTS = Entry("routing.cu", "place_slots", 256)
-SORT_FEW_SLOTS = Entry("routing.cu", "sort_few_slots", 1024)
-COMBINE = Entry("routing.cu", "combine", 256)
-SUM_BY_SLOT = Entry("routing.cu", "sum_by_slot", 256)
+CAST = Entry("layer/routing.cu", "cast", 256)
+COUNT_SLOTS = Entry("layer/routing.cu", "count_slots", 256)
+SUM_ROWS = Entry("layer/routing.cu", "sum_rows", 256)
+PLACE_SLOTS = Entry("layer/routing.cu", "place_slots", 256)
+SORT_FEW_SLOTS = Entry("layer/routing.cu", "sort_few_slots", 1024)
+COMBINE = Entry("layer/routing.cu", "combine", 256)
+SUM_BY_SLOT = Entry("layer/routing.cu", "sum_by_slot", 256)
 
 
 @cuda_kernel("cast")
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     out, count, strides = x.new_empty(x.shape, dtype=dtype), x.numel(), (0, *x.stride())[-2:]
-    launch(CAST, (x.dtype, dtype), x, ceil_div(count, CAST.threads), x, *strides, out, count, x.shape[-1])
+    blocks = ceil_div(count, CAST.threads)
+    launch(CAST, (x.dtype, dtype), x, blocks, x=x, strides=strides, out=out, count=count, width=x.shape[-1])
     return out
 
 
@@ -35,14 +36,15 @@ def route(expert_ids: Tensor, num_experts: int) -> Routing:
         table.new_empty(num_experts), table.new_empty(count), table.new_empty(count), table.new_empty(expert_ids.shape)
     )
     template, blocks = (expert_ids.dtype,), max(1, ceil_div(segments, COUNT_SLOTS.threads // 32))
-    sizes = count, num_experts, segment_size
+    sizes = dict(slots=count, experts=num_experts, segment_size=segment_size, top_k=top_k)
+    fields = dict(ids=expert_ids, table=table, first_rows=first_rows, out=routing, **sizes)
     if segments <= SORT_FEW_SLOTS.threads // 32 and num_experts < SORT_FEW_SLOTS.threads:
-        launch(SORT_FEW_SLOTS, template, table, 1, expert_ids, table, first_rows, *sizes, top_k, *routing)
+        launch(SORT_FEW_SLOTS, template, table, 1, **fields)
         return routing
-    launch(COUNT_SLOTS, template, table, blocks, expert_ids, table, *sizes)
-    launch(SUM_ROWS, (), table, num_experts + 1, table, first_rows, segments)
-    launch(SUM_ROWS, (), table, 1, first_rows, None, num_experts + 1)
-    launch(PLACE_SLOTS, template, table, blocks, expert_ids, table, first_rows, *sizes, top_k, *routing)
+    launch(COUNT_SLOTS, template, table, blocks, **fields)
+    launch(SUM_ROWS, (), table, num_experts + 1, table=table, totals=first_rows, length=segments)
+    launch(SUM_ROWS, (), table, 1, table=first_rows, totals=None, length=num_experts + 1)
+    launch(PLACE_SLOTS, template, table, blocks, **fields)
     return routing
 
 
@@ -51,9 +53,8 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     (tokens, top_k), width = rows.shape, x.shape[1]
     out = x.new_empty((tokens, width), dtype=dtype)
     template = (x.dtype, dtype, in_vectors(x), min(top_k, 4))
-    launch(
-        COMBINE, template, x, ceil_div(tokens * ceil_div(width, 8), COMBINE.threads), x, rows, out, tokens, top_k, width
-    )
+    blocks = ceil_div(tokens * ceil_div(width, 8), COMBINE.threads)
+    launch(COMBINE, template, x, blocks, x=x, slot_rows=rows, out=out, tokens=tokens, top_k=top_k, width=width)
     return out
 
 
@@ -62,6 +63,7 @@ def sum_by_slot(partial: Tensor, base: Tensor | None, weights: RowWeights, group
     parts, rows = partial.shape
     out, blocks = partial.new_empty(rows), ceil_div(rows, SUM_BY_SLOT.threads)
     launch(
-        SUM_BY_SLOT, (), out, blocks, partial, base, weights.slots, groups.starts, out, groups.num_groups, parts, rows
-    )
+        SUM_BY_SLOT, (), out, blocks,
+        partial=partial, base=base, slots=weights.slots, groups=groups, out=out, parts=parts, rows=rows,
+    )  # fmt: skip
     return out

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from moe_mx.kernels.cuda.common import cuda_kernel
-from moe_mx.kernels.cuda.driver import Entry, launch
+from moe_mx.kernels.cuda.runtime.driver import Entry, launch
 from moe_mx.kernels.operands import Groups, StoredWeights
 
-WIDEN = Entry("mxfp4.cu", "widen_mxfp4", 256)
+WIDEN = Entry("quantize/widen_mxfp4.cu", "widen_mxfp4", 256)
 
 
 @cuda_kernel("widen")
@@ -14,4 +14,5 @@ def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights) -> 
     assert out.scales is not None
     _, rows, size = codes.shape
     vectors = not (size % 16 or codes.data_ptr() % 16 or out.values.data_ptr() % 16)
-    launch(WIDEN, (vectors,), codes, out.scales.numel(), codes, scales, groups.starts, *out, rows, size)
+    source = dict(codes=codes, scales=scales, starts=groups.starts, rows=rows, size=size)
+    launch(WIDEN, (vectors,), codes, out.scales.numel(), **source, out=out.values, tile_scales=out.scales)

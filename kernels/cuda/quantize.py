@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors, parts
-from moe_mx.kernels.cuda.driver import Entry, launch
+from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
+from moe_mx.kernels.cuda.runtime.driver import Entry, launch
 from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, RoutedTokens, Tokens, ceil_div, round_up
 
-TOKENS = Entry("quantize.cu", "quantize_tokens", TILE_THREADS)
-MATRICES = Entry("quantize.cu", "quantize_matrices", TILE_THREADS)
-SCATTER_CODES = Entry("scatter.cu", "scatter_codes", 256)
-GATHER_SCALES = Entry("scatter.cu", "gather_scales", TILE)
-DEQUANTIZE = Entry("quantize.cu", "dequantize_rows", TILE_THREADS)
+TOKENS = Entry("quantize/quantize.cu", "quantize_tokens", TILE_THREADS)
+MATRICES = Entry("quantize/quantize.cu", "quantize_matrices", TILE_THREADS)
+SCATTER_CODES = Entry("quantize/scatter.cu", "scatter_codes", 256)
+GATHER_SCALES = Entry("quantize/scatter.cu", "gather_scales", TILE)
+DEQUANTIZE = Entry("quantize/quantize.cu", "dequantize_rows", TILE_THREADS)
 
 GATHER_BYTES = 2 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
 MANY_ROWS, MANY_CODES = 4, 1 << 26  # the least rows to a token, and codes in all, thought to repay a second launch
@@ -24,8 +24,8 @@ def _quantize_matrices(x: Tensor, region: Region, rounding: str, codes: Tensor, 
     batch, rows, columns = x.shape
     tiles = batch * ceil_div(rows, TILE) * ceil_div(columns, TILE)
     template = (x.dtype, in_vectors(x), region, transpose)
-    target = (codes, codes.shape[2], scales, int(blocked))
-    launch(MATRICES, template, x, tiles, x, *x.stride(), rows, columns, *target, int(rounding == "rceil"))
+    target = dict(codes=codes, pitch=codes.shape[2], scales=scales, blocked=blocked, rceil=rounding == "rceil")
+    launch(MATRICES, template, x, tiles, x=x, strides=x.stride(), rows=rows, columns=columns, **target)
 
 
 @cuda_kernel("quantize", formats=("e4m3",), needs=(ops.RCEIL_OR_FLOOR,))
@@ -41,24 +41,10 @@ def quantize(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
 def dequantize(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype) -> Tensor:
     batch, rows, _ = codes.shape
     out = codes.new_empty((batch, rows, depth), dtype=dtype)
-    template, blocks = (
-        (dtype, in_vectors(codes) and not depth % 8),
-        ceil_div(batch * rows * ceil_div(depth, 8), TILE_THREADS),
-    )
-    launch(
-        DEQUANTIZE,
-        template,
-        out,
-        blocks,
-        codes,
-        *codes.stride(),
-        scales,
-        *scales.stride(),
-        out,
-        batch * rows,
-        rows,
-        depth,
-    )
+    template = dtype, in_vectors(codes) and not depth % 8
+    blocks = ceil_div(batch * rows * ceil_div(depth, 8), TILE_THREADS)
+    source = dict(codes=codes, strides=codes.stride(), scales=scales, scale_strides=scales.stride())
+    launch(DEQUANTIZE, template, out, blocks, **source, out=out, lines=batch * rows, rows=rows, depth=depth)
     return out
 
 
@@ -87,14 +73,14 @@ def scatter(x: RoutedTokens, groups: Groups, rounding: str) -> Operand:
     out, tiles = Operand.empty_rowwise(groups, width, Region.ROW), ceil_div(width, TILE)
     scales = out.scales.new_empty((tokens, tiles))
     launch(
-        SCATTER_CODES,
-        (values.dtype,),
-        values,
-        ceil_div(scales.numel() * TILE, SCATTER_CODES.threads * 16),
-        *(values, values.stride(0), x.places, out.codes, scales),
-        *(tokens, top_k, groups.rows, width, int(rounding == "rceil")),
-    )
-    launch(GATHER_SCALES, (), values, groups.num_chunks, scales, x.gather, groups.chunks, out.scales, tiles)
+        SCATTER_CODES, (values.dtype,), values, ceil_div(scales.numel() * TILE, SCATTER_CODES.threads * 16),
+        x=values, row_stride=values.stride(0), places=x.places, codes=out.codes, token_scales=scales, tokens=tokens,
+        top_k=top_k, rows=groups.rows, width=width, rceil=rounding == "rceil",
+    )  # fmt: skip
+    launch(
+        GATHER_SCALES, (), values, groups.num_chunks,
+        token_scales=scales, gather=x.gather, chunks=groups.chunks, scales=out.scales, tiles=tiles,
+    )  # fmt: skip
     return out
 
 
@@ -116,11 +102,8 @@ def quantize_tokens(
     if width and (rowwise or colwise):
         grid, band = bands(x, groups)
         launch(
-            TOKENS,
-            (values.dtype, in_vectors(values), rowwise, colwise),
-            values,
-            grid,
-            *(values, *values.stride(), x.scales, x.gather, groups.chunks),
-            *(*parts(by_row), *parts(by_column), width, band, int(rounding == "rceil")),
-        )
+            TOKENS, (values.dtype, in_vectors(values), rowwise, colwise), values, grid,
+            x=x, strides=values.stride(), chunks=groups.chunks, rowwise=by_row, colwise=by_column, width=width,
+            band=band, rceil=rounding == "rceil",
+        )  # fmt: skip
     return by_row, by_column

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from moe_mx.kernels.cuda import driver
+from moe_mx.kernels.cuda.runtime import driver
 from moe_mx.kernels.operands import TILE, Groups, ceil_div
+from moe_mx.torch_internals import sm_carveout
 
 # Costs, in the time of one step of depth on a 128 x 128 half of a wide tile.
 NARROW_STEP = 1.2  # a narrow tile loads more for each product
@@ -21,7 +22,7 @@ SMALL_SLOTS = 24 << 20  # bytes in all; what every multiprocessor reads lies in 
 KEPT_BYTES = 9600 << 10  # what an H100 sets aside for `evict_last` by default; more lines evict one another
 KEPT_TURNS = 4  # the least experts to a slot that are thought to repay the launch that frees it
 
-SLAB, MOST_SLABS = 64, 5  # as in csrc/converting.cu
+SLAB, MOST_SLABS = 64, 5  # as in csrc/gemm/converting.cu
 
 
 class Tiling(NamedTuple):
@@ -32,7 +33,7 @@ class Tiling(NamedTuple):
 
 def usable_multiprocessors(device: torch.device) -> int:
     """All but those that torch's SM carve-out keeps from GEMMs, and at least the two of a cluster."""
-    return max(2, driver.multiprocessors(device) - max(0, torch._C._get_sm_carveout_experimental() or 0))
+    return max(2, driver.multiprocessors(device) - sm_carveout())
 
 
 def likely_chunks(groups: Groups) -> int:
@@ -54,7 +55,7 @@ def lead_of(steps: int, blocks: int, band: int) -> int:
 
 
 def slots_of(groups: Groups, columns: int, blocks: int, band: int, lead: int) -> tuple[int, int]:
-    """`count` and `gap` of csrc/quantizing_slots.cuh. A gap within the lead would make a panel wait for ever."""
+    """`count` and `gap` of csrc/gemm/panel_slots.cuh. A gap within the lead would make a panel wait for ever."""
     narrowest = ceil_div(columns, 2 * TILE) % band or band
     gap = max(2 * (ceil_div(lead, narrowest) + 1), ceil_div(2 * lead + round(SLOT_WAVES * blocks), narrowest))
     return 1 + ceil_div(gap * groups.num_groups, likely_chunks(groups)), gap

@@ -17,7 +17,7 @@ COLUMNS = (
     "bf16, `torch._grouped_mm`",
     "separate quantizer, then `gemm`",
     "`converting_gemm`",
-    "`quantizing_gemm`",
+    "`panel_gemm`",
     "`gemm` on kept codes",
 )
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import moe_mx
 from moe_mx import Config
 from moe_mx.functional.mlp import sorted_expert_mlp
-from moe_mx.kernels.cuda import driver
+from moe_mx.kernels.cuda.runtime import driver
 from tests.helpers import (
     assert_close,
     assert_same,

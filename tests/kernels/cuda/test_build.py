@@ -1,16 +1,16 @@
 """Every CUDA kernel compiles with NVRTC, as the wrappers ask for it. No GPU is needed."""
 
-import ctypes
 import re
 import subprocess
 from pathlib import Path
+from struct import calcsize
 
 import pytest
 import torch
 import triton
 
 from moe_mx.kernels import ops
-from moe_mx.kernels.cuda import compiler, driver
+from moe_mx.kernels.cuda.runtime import arguments, compiler, driver
 from tests.kernels.cuda.exercise import exercise
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
@@ -21,10 +21,12 @@ def launched():
     """Runs the wrappers on CPU tensors, and returns the kernels they would launch: {name: file}."""
     kernels = {}
 
-    def note(entry, template, index, grid, arguments):
-        for argument, kind in zip(arguments, driver.parameter_types(entry), strict=True):
-            kinds = {None: driver.TensorMap, ctypes.c_void_p: torch.Tensor | None, ctypes.c_float: float}
-            assert isinstance(argument, kinds[kind]) if kind in kinds else type(argument) is int, (entry, argument)
+    def note(entry, template, index, grid, fields):
+        layout = arguments.layout_of(entry.file, entry.function)
+        kinds = {arguments.MAP: driver.TensorMap, arguments.POINTER: torch.Tensor | None, "f": float}
+        for leaf, value in zip(layout.leaves, layout.flatten(fields), strict=True):
+            is_absent = "." in leaf.path and fields[leaf.path.partition(".")[0]] is None
+            assert is_absent or isinstance(value, kinds.get(leaf.code, int)), (entry, leaf)
         kernels[driver.instance_name(entry, template)] = entry.file
 
     with pytest.MonkeyPatch.context() as patch:
@@ -48,16 +50,45 @@ def test_every_kernel_compiles(launched):
         assert cubin.startswith(b"\x7fELF") and symbol in cubin
 
 
+@pytest.mark.parametrize("file", [file for file in compiler.sources() if file.endswith(".cu")])
+def test_structs_are_packed_as_the_compiler_lays_them_out(file, monkeypatch):
+    text = compiler.sources()[file].decode()
+    checks = [f'#include "{file}"', "__global__ void probe() {}"]
+    for function, kind in re.findall(r"\nvoid (\w+)\(const __grid_constant__ (.*) args\)", text):
+        layout, kind = arguments.layout_of(file, function), re.sub(r"\w+(?=[,>])", "float", kind)
+        checks.append(f"using {function}_t = {kind}; static_assert(sizeof({function}_t) == {layout.packer.size});")
+        for path, code, offset in layout.leaves:
+            field = f"(({function}_t*)0)->{path}"
+            checks.append(f"static_assert(__INTADDR__(&{field}) == {offset} && sizeof({field}) == {calcsize(code)});")
+    assert len(checks) > 4
+    sources = compiler.sources() | {"probe.cu": "\n".join(checks).encode()}
+    monkeypatch.setattr(compiler, "sources", lambda: sources)
+    compiler.build("probe.cu", "probe")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(x=None, out=None, count=1, width=1), r"missing: \['strides'\], unknown: \[\]"),
+        (dict(x=None, strides=(1, 1), out=None, count=1, width=1, rows=1), r"unknown: \['rows'\]"),
+        (dict(x=None, strides=(1,), out=None, count=1, width=1), r"CastArgs.strides has 1 values"),
+    ],
+)
+def test_a_struct_takes_all_of_its_fields_and_no_other(fields, message):
+    with pytest.raises(TypeError, match=message):
+        arguments.layout_of("layer/routing.cu", "cast").flatten(fields)
+
+
 @pytest.mark.parametrize(
     ("file", "name"),
     [
-        ("gemm.cu", "gemm<false, true, 2, bf16, Store::ROWS, false>"),
-        ("gemm.cu", "gemm<true, true, 2, bf16, Store::ROWS, false>"),
-        ("converting.cu", "converting_gemm<bf16, false, bf16>"),
-        ("converting.cu", "converting_gemm<bf16, true, bf16>"),
-        ("converting.cu", "converting_gemm<e4m3, true, bf16>"),
-        ("quantizing.cu", "quantizing_gemm<bf16, true, bf16, false>"),
-        ("quantizing.cu", "quantizing_gemm<bf16, false, bf16, true>"),
+        ("gemm/gemm.cu", "gemm<false, true, 2, bf16, Store::ROWS, false>"),
+        ("gemm/gemm.cu", "gemm<true, true, 2, bf16, Store::ROWS, false>"),
+        ("gemm/converting.cu", "converting_gemm<bf16, false, bf16>"),
+        ("gemm/converting.cu", "converting_gemm<bf16, true, bf16>"),
+        ("gemm/converting.cu", "converting_gemm<e4m3, true, bf16>"),
+        ("gemm/panel.cu", "panel_gemm<bf16, true, bf16, false>"),
+        ("gemm/panel.cu", "panel_gemm<bf16, false, bf16, true>"),
     ],
 )
 def test_the_fp8_gemms_keep_their_pipelines_and_their_registers(file, name, tmp_path):

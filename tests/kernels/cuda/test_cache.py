@@ -11,7 +11,7 @@ import pytest
 
 from moe_mx import KernelUnavailable
 from moe_mx.kernels import registry
-from moe_mx.kernels.cuda import cache, compiler
+from moe_mx.kernels.cuda.runtime import cache, compiler
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,11 @@ def test_eight_writers_at_once_leave_one_whole_entry():
 
 
 def test_a_changed_source_is_compiled_again(monkeypatch):
-    compiler.build("blocked.cu", "to_blocked")
-    changed = compiler.sources() | {"types.cuh": b"#error changed"}
+    compiler.build("quantize/blocked.cu", "to_blocked")
+    changed = compiler.sources() | {"common/types.cuh": b"#error changed"}
     monkeypatch.setattr(compiler, "sources", lambda: changed)
     with pytest.raises(KernelUnavailable, match="#error directive: changed"):
-        compiler.build("blocked.cu", "to_blocked")
+        compiler.build("quantize/blocked.cu", "to_blocked")
 
 
 @pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"?"])

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from moe_mx import Config
-from moe_mx.kernels.cuda import driver, tiling
+from moe_mx.kernels.cuda import tiling
+from moe_mx.kernels.cuda.runtime import driver
 from tests import oracle
 from tests.helpers import assert_close, problem, run, scale_modes
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import functools
-import gc
 import itertools
-import types
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,106 +15,61 @@ import moe_mx
 from moe_mx import Config
 from moe_mx.cli.bench.timing import captured
 from moe_mx.kernels import ops, plans, registry
-from moe_mx.kernels.cuda import driver, graphs
+from moe_mx.kernels.cuda import layer as cuda_layer
+from moe_mx.kernels.cuda.runtime import arguments, driver
+from moe_mx.kernels.operands import Counted
 from tests.helpers import assert_same, dirty, layer_problem, problem, run, run_layer
 
 SHARED = Config("shared")
 
-
-class Map:
-    """A tensor map whose first word is its address."""
-
-    def __init__(self, _ptr=None):
-        self.words = (ctypes.c_uint64 * 16).from_address(_ptr) if _ptr else (ctypes.c_uint64 * 16)()
-
-    def getPtr(self):
-        return ctypes.addressof(self.words)
+MAP = struct.Struct("Qq112x")  # an address, and a hash of the rest
 
 
-def read_launch(function, shape, arguments):
-    """Its constants and its addresses."""
-    name, kinds = function
-    if isinstance(arguments, int):
-        places = zip((ctypes.c_uint64 * len(kinds)).from_address(arguments), kinds, strict=True)
-        values = [kind.from_address(place).value or 0 if kind else Map(place) for place, kind in places]
-    else:
-        values = [kind(value).value or 0 if kind else value for value, kind in zip(*arguments, strict=True)]
-    constants, addresses = [name, *shape], []
-    for value, kind in zip(values, kinds, strict=True):
-        (addresses if kind in (None, ctypes.c_void_p) else constants).append(value if kind else value.words[0])
-        constants += [] if kind else [value.words[1]]
-    return constants, addresses
+def encode(tensor):
+    return MAP.pack(tensor.address, hash(tensor[1:]))
+
+
+def load(entry, template, index):
+    return driver.instance_name(entry, template), arguments.layout_of(entry.file, entry.function)
 
 
 class Driver:
-    CUtensorMap, CUDA_KERNEL_NODE_PARAMS = Map, types.SimpleNamespace
-    CUresult = types.SimpleNamespace(CUDA_ERROR_OUT_OF_MEMORY=2)
-    CUstreamCaptureMode = types.SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED=2)
-
     def __init__(self):
-        self.launches, self.graphs, self.capturing = [], [], False
+        self.launches = []  # of each, its constants and its addresses
 
-    def encode(self, tensor):
-        self.latest = Map()
-        self.latest.words[:2] = tensor.address, hash(tensor[1:]) % 2**64
-        return self.latest
+    def CUtensorMap(self, _ptr):
+        return ctypes.c_uint64.from_address(_ptr)
 
     def cuTensorMapReplaceAddress(self, tensor_map, address):
-        assert tensor_map.getPtr() % 64 == address % 16 == 0
-        tensor_map.words[0] = address
+        assert ctypes.addressof(tensor_map) % 64 == address % 16 == 0
+        tensor_map.value = address
         return (0,)
 
     def cuLaunchKernel(self, function, *rest):
-        *shape, _, arguments, _ = rest
-        self.launches.append(read_launch(function, shape, arguments))
+        (name, layout), (*shape, _, parameters, _) = function, rest
+        packed = ctypes.string_at(ctypes.c_uint64.from_address(parameters).value, layout.packer.size)
+        constants, addresses = [name, *shape], []
+        for leaf, value in zip(layout.leaves, layout.packer.unpack(packed), strict=True):
+            if leaf.code == arguments.MAP:
+                address, value = MAP.unpack(value)
+                addresses.append(address)
+            (addresses if leaf.code == arguments.POINTER else constants).append(value)
+        self.launches.append((constants, addresses))
         return (0,)
 
-    def cuStreamIsCapturing(self, stream):
-        return 0, self.capturing
-
-    def cuGraphCreate(self, flags):
-        return 0, []
-
-    def cuGraphAddKernelNode(self, graph, before, count, node):
-        assert before == graph[-1:] and count == len(before)
-        grid, block = (node.gridDimX, node.gridDimY, node.gridDimZ), (node.blockDimX, node.blockDimY, node.blockDimZ)
-        graph.append(read_launch(node.func, (*grid, *block, node.sharedMemBytes), node.kernelParams))
-        return 0, graph[-1]
-
-    def cuGraphInstantiate(self, graph, flags):
-        self.graphs.append(built := types.SimpleNamespace(launches=graph, launched=0, destroyed=False))
-        return 0, built
-
-    def cuGraphLaunch(self, built, stream):
-        assert not built.destroyed and not self.capturing
-        built.launched += 1
-        self.launches += built.launches
-        return (0,)
-
-    def cuGraphExecDestroy(self, built):
-        assert not self.capturing
-        built.destroyed = True
-
-    def __getattr__(self, name):
-        return lambda *args: (0, 0)
+    def cuCtxGetCurrent(self):
+        return 0, -1  # the index of a tensor on the CPU
 
 
 @pytest.fixture
 def fake(monkeypatch):
     stand_in = Driver()
-
-    def load(entry, template, index):
-        kinds = driver.parameter_types(entry)
-        return (driver.instance_name(entry, template), kinds), kinds
-
-    for name, value in {"api": lambda: stand_in, "encode": stand_in.encode, "load": load, "_context": int}.items():
+    for name, value in {"api": lambda: stand_in, "encode": encode, "load": load, "_context": int}.items():
         monkeypatch.setattr(driver, name, value)
     monkeypatch.setattr(driver, "multiprocessors", lambda device: 2)
     monkeypatch.setattr(ops, "arch_of", lambda device: "sm_90")
     monkeypatch.setattr(plans, "_can_replay", lambda x: True)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    monkeypatch.setattr(graphs, "_dropped", [])
-    monkeypatch.setattr(graphs, "graph_of", functools.lru_cache(4)(graphs.graph_of.__wrapped__))
     plans._known.cache_clear()
     yield stand_in
     plans._known.cache_clear()
@@ -180,38 +133,19 @@ def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
         assert 0 < allocations(step) <= most_allocations and 0 < len(fake.launches) <= most_launches
 
 
-def program_of_one_pass(fake, monkeypatch):
-    programs, link = [], driver._link
-    monkeypatch.setattr(driver, "_link", lambda *args: programs.append(link(*args)) or programs[-1])
-    x, w, _, offs = problem([5, 7], 16, 16, "cpu")
-    for _ in range(2):
-        moe_mx.grouped_mm(x, w, offs=offs, config=SHARED)
-
-    def launches(base):
-        fake.launches.clear()
-        programs[0](tuple(range(base << 30, (base << 30) + (5 << 20), 1 << 20)))
-        return list(fake.launches)
-
-    return launches
-
-
-def test_addresses_that_repeat_get_a_graph_of_the_same_launches(fake, monkeypatch):
-    launches = program_of_one_pass(fake, monkeypatch)
-    first, second = launches(1), launches(2)
-    assert first != second and len(first) == 3
-    for _ in range(graphs.SIGHTINGS + 1):
-        assert (launches(1), launches(2)) == (first, second)
-    assert [graph.launched for graph in fake.graphs] == [2, 2]
-    fake.capturing = True
-    assert launches(1) == first and [launches(3) for _ in range(2 * graphs.SIGHTINGS)] and len(fake.graphs) == 2
-
-
-def test_graphs_do_not_pile_up_with_addresses(fake, monkeypatch):
-    launches = program_of_one_pass(fake, monkeypatch)
-    for base in range(1, 21):
-        for _ in range(graphs.SIGHTINGS):
-            launches(base)
-    assert [graph.destroyed for graph in fake.graphs] == [True] * 16 + [False] * 4
+def test_a_trace_launches_nothing_and_its_program_scales_what_is_counted(fake):
+    x, recorded = torch.ones(64), []
+    with registry.tracing(registry.Trace([], recorded.append)):
+        fields = dict(x=x, strides=(Counted(16), 16), out=None, count=Counted(3 << 32), width=Counted(64))
+        driver.launch(cuda_layer.CAST, (x.dtype, x.dtype), x, 5, **fields)
+    assert not fake.launches and recorded[0].addresses == [x.data_ptr(), 0]
+    program = recorded[0].link(recorded, [(1, 48), None])
+    program((0, 1 << 40), 3, 8), program((0, 4096), 8, 8)
+    kernel = ["cast<float, float>", 5, 1, 1, 256, 1, 1, 0]
+    assert fake.launches == [
+        ([*kernel, 6, 16, 9 << 29, 24], [(1 << 40) + 48, 0]),
+        ([*kernel, 16, 16, 3 << 32, 64], [4144, 0]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -353,8 +287,7 @@ def test_a_replay_reports_its_kernels_and_yields_to_a_new_one(fake, monkeypatch)
     ("config", "options"),
     [(Config(), {}), (Config("strict"), {}), (Config(saved="mxfp8"), {"activation": "gpt_oss", "bias": True})],
 )
-def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(tokens, config, options, monkeypatch):
-    monkeypatch.setattr(graphs, "SIGHTINGS", 2)
+def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(tokens, config, options):
     problems = [layer_problem(tokens, 264, 192, 5, 2, "cuda", config, **options) for _ in range(4)]
     with registry.watching():
         expected = [run_layer(*inputs) for inputs in problems]
@@ -363,9 +296,6 @@ def test_replays_give_the_bits_of_the_pass_on_new_tensors_streams_and_threads(to
     def repeat(inputs):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             results = [(dirty("cuda"), run_layer(*inputs))[1] for _ in range(4)]
-            for _ in range(6):  # which get the same addresses, and so a graph
-                last = [x.clone() for x in run_layer(*inputs)]
-            results.append(last)
         stream.synchronize()
         return results
 
@@ -388,7 +318,7 @@ def test_gradients_whose_memory_served_as_scratch_have_the_bits_of_the_pass(opti
     inputs = layer, x, index.clamp(min=1), weights, dy
     with registry.watching():
         expected = run_layer(*inputs)
-    for _ in range(2 * graphs.SIGHTINGS):
+    for _ in range(4):
         assert_same(run_layer(*inputs), expected)
     assert max(each.size for room in lodgers[-1] for each in room) > 1 << 26
 
@@ -396,13 +326,9 @@ def test_gradients_whose_memory_served_as_scratch_have_the_bits_of_the_pass(opti
 @pytest.mark.gpu
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, moe_mx.reuse_weights])
 @pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
-def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options, monkeypatch):
-    launched, launch = [], graphs.Graph.launch
-    monkeypatch.setattr(graphs.Graph, "launch", lambda *args: launched.append(launch(*args)) or launched[-1])
-    gc.collect()  # earlier tests' tensors, if freed within a round, would give the steps new addresses
+def test_a_plan_follows_new_values_and_can_be_captured(scope, options):
     layer, *inputs = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
-    # Autograd's own thread may free a step's tensors after the next step has begun, which has the same effect.
-    with scope(), torch.autograd.set_multithreading_enabled(False):
+    with scope():
         for _ in range(3):
             other, *values = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
             with registry.watching():
@@ -410,7 +336,6 @@ def test_a_plans_graph_follows_new_values_and_yields_to_a_capture(scope, options
             layer.load_state_dict(other.state_dict())
             for target, value in zip(inputs, values, strict=True):
                 target.detach().copy_(value)
-            for _ in range(5 * graphs.SIGHTINGS):
+            for _ in range(4):
                 assert_same(run_layer(layer, *inputs), expected)
-            assert launched[-2:] == [True, True], "".join("G" if by_graph else "." for by_graph in launched)
         assert_same(captured(lambda: run_layer(layer, *inputs))(), expected)

@@ -1,0 +1,1 @@
+"""Compiles, loads, launches and replays the kernels of csrc/."""
