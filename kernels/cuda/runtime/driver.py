@@ -24,6 +24,7 @@ C_TYPES = {
     torch.int64: "i64",
 }
 MAP_TYPES = {torch.uint8: "UINT8", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16", torch.float32: "FLOAT32"}
+UNUSABLE_IMAGE = ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_INVALID_SOURCE", "CUDA_ERROR_NO_BINARY_FOR_GPU")
 
 
 class Entry(NamedTuple):
@@ -67,6 +68,8 @@ def api() -> Any:
 def checked(result: tuple[Any, ...], action: str) -> Any:
     if result[0] == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA ran out of memory while moe_mx tried to {action}")
+    if result[0].name in UNUSABLE_IMAGE:  # a driver that loads lazily says so only when a function is asked for
+        raise KernelUnavailable(f"the driver refuses what NVRTC built ({result[0].name}); it may be older than NVRTC")
     if result[0]:
         raise RuntimeError(f"moe_mx could not {action}: {result[0].name}")
     return result[-1]
@@ -82,10 +85,8 @@ def _context(index: int) -> Any:
 def load(entry: Entry, template: tuple[object, ...], index: int) -> Any:
     cuda, name = api(), instance_name(entry, template)
     symbol, cubin = compiler.build(entry.file, name)
-    loaded = cuda.cuModuleLoadData(cubin)
-    if loaded[0] in (cuda.CUresult.CUDA_ERROR_INVALID_IMAGE, cuda.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU):
-        raise KernelUnavailable(f"the driver refuses what NVRTC built ({loaded[0].name}); it may be older than NVRTC")
-    function = checked(cuda.cuModuleGetFunction(checked(loaded, f"load {name}"), symbol), f"load {name}")
+    module = checked(cuda.cuModuleLoadData(cubin), f"load {name}")
+    function = checked(cuda.cuModuleGetFunction(module, symbol), f"load {name}")
     if entry.shared_bytes:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(function, limit, entry.shared_bytes), f"give {name} its shared memory")

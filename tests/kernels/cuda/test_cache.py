@@ -3,15 +3,18 @@
 import errno
 import subprocess
 import sys
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
+import moe_mx
 from moe_mx import KernelUnavailable
-from moe_mx.kernels import registry
-from moe_mx.kernels.cuda.runtime import cache, compiler
+from moe_mx.kernels import ops, registry
+from moe_mx.kernels.cuda.runtime import cache, compiler, driver
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,26 @@ def test_a_file_in_the_caches_place(tmp_path):
     with pytest.warns(RuntimeWarning, match="cannot write"):
         assert cache.fetch("a", lambda: b"good") == b"good"
     assert (tmp_path / "cache").read_text() == "mine"
+
+
+@pytest.mark.parametrize("step", ["cuModuleLoadData", "cuModuleGetFunction"])
+@pytest.mark.parametrize("code", ["INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU"])
+def test_another_back_end_takes_over_from_an_image_that_the_driver_refuses(step, code, monkeypatch):
+    codes = driver.api().CUresult
+    calls = {
+        "cuModuleLoadData": lambda cubin: (codes.CUDA_SUCCESS, 1),
+        step: lambda *args: (getattr(codes, f"CUDA_ERROR_{code}"), 0),
+    }
+    x = torch.arange(8, dtype=torch.uint8).view(2, 4)
+    expected = moe_mx.to_blocked(x)
+    monkeypatch.setattr(driver, "api", lambda: types.SimpleNamespace(CUresult=codes, **calls))
+    monkeypatch.setattr(driver, "in_context", lambda index, run, *args: run(*args))
+    monkeypatch.setattr(ops, "arch_of", lambda device: "sm_90")
+    monkeypatch.setattr(registry, "_kernels", {k.name: k for k in registry.kernels() if k.backend != "triton"})
+    for name in ("_failures", "_choices", "_used"):
+        monkeypatch.setattr(registry, name, {})
+    with pytest.warns(RuntimeWarning, match=f"the driver refuses .*{code}"):
+        assert torch.equal(moe_mx.to_blocked(x), expected) and expected.sum() == 28
 
 
 WITHOUT_NVRTC = """
