@@ -131,7 +131,7 @@ def test_checkpointing_replays_each_passs_own_routing(reentrant, inside):
 def test_a_failed_backward_pass_leaves_no_routing_behind():
     model = model_of()
     model.gradient_checkpointing_enable()
-    expected = gradients(model)
+    expected = copy.deepcopy(gradients(model))
     with model.model.norm.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         with moe_mx.replay_routing(model, random_ids()):
             loss = loss_of(model)
