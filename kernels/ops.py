@@ -22,16 +22,18 @@ from moe_mx.kernels.operands import (
     Tokens,
 )
 from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
+from moe_mx.kernels.updates import Rates, Trained
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 WIDTH_OF_8 = "a width that is a multiple of 8"
+ALIGNED_ROWS = "a width that is a multiple of 8, from addresses that are multiples of 16"
 RCEIL_OR_FLOOR = "rceil or floor scales"
 PLAIN_BF16 = "a bf16 result 16n wide, without bias, of at most 1024 groups and at least as many rows"
 POWERS_OF_TWO = "weights' scales that are powers of two"
 FLOAT_SCALES = "weights' scales in float32"
 SWIGLU_IN_TILES = "plain SwiGLU on 16-bit halves whose width is a multiple of 128, with a scale for each row"
 TRAITS: tuple[str, ...] = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, SWIGLU_IN_TILES)
-TRAITS += (*costs.TRAITS, *matrices.TRAITS)
+TRAITS += (ALIGNED_ROWS, *costs.TRAITS, *matrices.TRAITS)
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
@@ -268,3 +270,16 @@ def bias_gradients(
 ) -> tuple[Tensor, Tensor | None]:
     """The derivative of `add_bias`, in float32: the bias's gradient, and the weights' plus `dweights`, if given."""
     return dispatch(_request("bias_gradients", dy.values, backend), dy, bias, weights, groups, dweights, backend)
+
+
+def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates, backend: str) -> None:
+    """One step of Adafactor without momentum in each 128 x 128 tile of matrices of this shape. grad is contiguous.
+
+    With R and C the new `moments` and t the new `steps`, u = grad * sqrt(sum(R) * (1 - beta^t) / (R C)), scaled down to
+    an RMS of 1 if it is above. w -= lr * (u + weight_decay * w), rounded up or down by the hash of `seeds` and t that
+    the reference has. Codes take the least power of two times their old scale that holds their tile.
+    A tile whose gradient is zero or not finite keeps its weights and its state.
+    """
+    addresses = grad.data_ptr() | out.weights.data_ptr() | (0 if out.remainder is None else out.remainder.data_ptr())
+    traits = () if shape[2] % 8 or addresses % 16 else (ALIGNED_ROWS,)
+    dispatch(_request("update_tiles", grad, backend, traits=traits), grad, shape, out, rates)

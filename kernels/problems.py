@@ -18,6 +18,7 @@ from moe_mx.kernels.reference import groups as reference_groups
 from moe_mx.kernels.reference import layer as reference_layer
 from moe_mx.kernels.reference import low_rank as reference_low_rank
 from moe_mx.kernels.reference import quantize as reference
+from moe_mx.kernels.updates import Rates, Trained
 
 Arguments = dict[str, Any]
 
@@ -320,6 +321,28 @@ def bias_gradients(weights: str = "by slot", **options: Any) -> Arguments:
     return {"dy": dy, "bias": bias, "weights": row_weights, "groups": groups, "dweights": dweights}
 
 
+def update_tiles(
+    stored: torch.dtype = torch.uint8,
+    shape: tuple[int, int, int] = (2, 150, 144),
+    dtype: torch.dtype = BF16,
+    scales: torch.dtype = torch.uint8,
+) -> Arguments:
+    """Its first tile's gradient is not finite, and the first tile of its last matrix has none."""
+    grad, grid = random(*shape, dtype=dtype), (shape[0], ceil_div(shape[1], TILE), ceil_div(shape[2], TILE))
+    grad[-1, :TILE, :TILE], grad[0, 0, 0] = 0.0, torch.inf
+    weights: list[Any] = [random(1, *shape, dtype=torch.float32)[0].to(stored), None, None]
+    if stored == torch.uint8:
+        powers = _integers(5, *grid) + 118
+        weights[:2] = (
+            (_integers(125, *shape) + 1 + 128 * _integers(2, *shape)).byte(),
+            _integers(256, *shape).to(torch.int8),
+        )
+        weights[2] = powers.byte() if scales == torch.uint8 else (powers - 126.7).exp2().float()
+    moments, steps = _integers(97, *grid, 2 * TILE).float(), _integers(9, *grid).int()
+    state = moments, steps, _integers(1 << 31, *grid).int(), torch.zeros(1, dtype=torch.int64)
+    return {"grad": grad, "shape": shape, "out": Trained(*weights, *state), "rates": Rates(0.2, 0.1, 0.9)}  # type: ignore[call-arg]
+
+
 def _both_modes(problem: Callable[..., Arguments]) -> list[Callable[[], Arguments]]:
     return [problem, partial(problem, STRICT)]
 
@@ -364,4 +387,5 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     ],
     "add_bias": [add_bias],
     "bias_gradients": [partial(bias_gradients, gather=True)],
+    "update_tiles": [update_tiles, partial(update_tiles, BF16)],
 }

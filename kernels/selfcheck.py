@@ -16,6 +16,7 @@ from moe_mx.kernels.reference.groups import to_chunks
 from moe_mx.kernels.reference.layout import from_tiles
 from moe_mx.kernels.reference.quantize import dequantize
 from moe_mx.kernels.registry import DRY_RUN, GLUE, DryRun, Kernel, KernelUnavailable, Request, arch_of
+from moe_mx.kernels.updates import Trained, joined
 
 # These sum in an order of their own, and FP8 tensor cores keep about 14 bits. The rest must match bit for bit.
 PRODUCTS = ("grouped_gemm", "weights_gemm", "activated_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")
@@ -93,10 +94,24 @@ def _compare_operands(op: str, actual: Operand, expected: Operand, groups: Group
     _require(((values - right).abs() > 0).sum() <= 1 + right.count_nonzero() / 50, "over 2% of the codes differ")
 
 
+def _compare_updates(actual: Trained, expected: Trained) -> None:
+    """Sums differ in their last bits, so a few weights may be rounded the other way."""
+    _require(torch.isclose(actual.moments, expected.moments, 1e-4, 0), "different moments")
+    for name in ("scales", "steps", "seeds", "skipped"):
+        _require(getattr(expected, name) is None or getattr(actual, name) == getattr(expected, name), f"other {name}")
+    ours, right = (x.weights.float() if x.remainder is None else joined(*x[:2]) for x in (actual, expected))  # type: ignore[arg-type]
+    step = {torch.float32: 2.0**-22, torch.bfloat16: 2.0**-7, torch.uint8: 2.0**-11}[expected.weights.dtype]
+    beyond_sums = (ours - right).abs() - 1e-5 * right.abs().mean()
+    _require(beyond_sums <= step * right.abs(), "weights more than one step apart")
+    _require((beyond_sums > 0).sum() <= 1 + right.numel() / 100, "over 1% of the weights differ")
+
+
 def _compare(op: str, actual: Any, expected: Any, groups: Groups | None) -> None:
     _require(type(actual) is type(expected), f"a {type(actual).__name__} for a {type(expected).__name__}")
     if isinstance(expected, Operand):
         _compare_operands(op, actual, expected, groups)
+    elif isinstance(expected, Trained):
+        _compare_updates(actual, expected)
     elif isinstance(expected, tuple):
         for ours, theirs in zip(actual, expected, strict=True):
             _compare(op, ours, theirs, groups)

@@ -271,3 +271,10 @@ for problem in (p.add_bias, p.bias_gradients):
     case(problem, "odd unweighted", width=75, dtype=F32, weights="ones")
     case(problem, "bad offsets", sizes=BAD, dtype=F16)
 case(p.bias_gradients, "quantized", quantized=True, gather=True, width=136)
+
+case(p.update_tiles, "whole tiles", shape=(2, 256, 128))
+case(p.update_tiles, "odd under float scales", shape=(2, 37, 131), dtype=F32, scales=F32)
+case(p.update_tiles, "from float16", shape=(3, 16, 40), dtype=F16)
+case(p.update_tiles, "whole tiles of bfloat16", stored=torch.bfloat16, shape=(1, 256, 256))
+case(p.update_tiles, "odd float32", stored=F32, shape=(1, 131, 259), dtype=F32)
+case(p.update_tiles, "a vector", stored=torch.bfloat16, shape=(1, 1, 777))
