@@ -21,6 +21,7 @@ from moe_mx.nn.balancer import add_router_losses
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.linear import Linear
 from moe_mx.nn.moe import MoE
+from moe_mx.optim.adafactor import TileAdafactor
 from moe_mx.registration import list_kernels, register_kernel
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "Linear",
     "MXTensor",
     "MoE",
+    "TileAdafactor",
     "add_router_losses",
     "convert",
     "expert_parallel",

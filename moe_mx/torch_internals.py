@@ -17,6 +17,36 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
+
+def writes_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """What an operator's schema says that it changes, of the arguments that `__torch_dispatch__` got."""
+    declared = op._schema.arguments
+    given = {each.name: value for each, value in zip(declared, args, strict=False)} | kwargs
+    return tree_leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
+
+
+def rearm_hooks(parameter: Tensor) -> None:
+    """`Module.to` swaps the insides of a tensor subclass, and autograd then forgets its hooks after accumulation."""
+    if hooks := parameter._post_accumulate_grad_hooks:
+        parameter._post_accumulate_grad_hooks = hooks
+
+
+# Optimizers.
+
+
+class TakesLossScale:
+    """`GradScaler` leaves unscaling and skipping to such an optimizer, and so does not wait for the GPU."""
+
+    _step_supports_amp_scaling = True
+
+    def unscaling(self) -> Tensor | None:
+        """Within `GradScaler.step`, the gradients' factor, or NaN if the step is to be skipped."""
+        if not hasattr(self, "found_inf"):
+            return None
+        found, scale = torch.as_tensor(self.found_inf), getattr(self, "grad_scale", None)
+        return torch.where(found > 0, torch.nan, 1.0 if scale is None else 1 / scale)
+
+
 # The dispatcher.
 
 _PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"

@@ -14,7 +14,7 @@ LAYERS = [
     {"kernels", "checks", "config", "errors", "files", "library", "torch_internals"},
     {"formats"},
     {"functional"},
-    {"nn"},
+    {"nn", "optim"},
     {"parallel"},
     {"integrations", "__init__", "epilogue", "registration", "released"},  # an integration may use the public API
     {"cli", "recipes", "__main__"},

@@ -139,3 +139,34 @@ def test_a_callback_follows_the_whole_backward_pass():
     y.register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad.item())))
     y.backward()
     assert seen == [True, 2] and not internals.in_backward()
+
+
+def test_a_schema_names_what_an_operator_writes():
+    a, b, aten = torch.ones(1), torch.zeros(2), torch.ops.aten
+    assert internals.writes_to(aten.add.Tensor, (a, b), {}) == []
+    assert [*map(id, internals.writes_to(aten.add.out, (a, a), {"out": b}))] == [id(b)]
+    assert [*map(id, internals.writes_to(aten._foreach_mul_.Scalar, ([a, b], 2), {}))] == [id(a), id(b)]
+
+
+def test_hooks_outlast_a_swap_once_they_are_rearmed():
+    parameter, calls = torch.nn.Parameter(torch.ones(1)), []
+    parameter.register_post_accumulate_grad_hook(calls.append)
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.ones(1)))
+    for _ in range(2):
+        internals.rearm_hooks(parameter)
+    parameter.sum().backward()
+    assert len(calls) == 1
+
+
+def test_grad_scaler_hands_over_its_scale_and_its_verdict():
+    class Recording(internals.TakesLossScale, torch.optim.SGD):
+        def step(self):
+            return self.unscaling()
+
+    parameter, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", 4.0)
+    optimizer, factors = Recording([parameter]), []
+    for loss in (parameter.sum(), parameter.sum() * torch.inf):
+        scaler.scale(loss).backward()
+        factors.append(scaler.step(optimizer))
+        scaler.update()
+    assert factors[0] == 0.25 and factors[1].isnan() and optimizer.step() is None

@@ -55,6 +55,28 @@ class GatheredCodes(Tensor):
         return return_and_correct_aliasing(op, args, kwargs, cls(*parts, x.dtype))
 
 
+def assembled(
+    codes: Tensor, shape: torch.Size, scales: Tensor, dtype: torch.dtype, out: Any
+) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+    """For `fsdp_post_all_gather`. FSDP2 puts the codes in the same tensor each time, and then passes back `out`."""
+    if scales.is_cuda:  # they were made on the stream of FSDP2's gathers
+        scales.record_stream(torch.cuda.current_stream(scales.device))
+    if out is None:
+        own = scales.clone(memory_format=torch.contiguous_format)
+        return GatheredCodes(codes.view(-1)[: shape.numel()].view(shape), own, dtype), ()
+    # Backward gathers the same values again, which must not look like a change to what forward saved.
+    local(out).scales.data.copy_(scales)
+    return None
+
+
+def local(x: Any) -> Any:
+    """This rank's part of a DTensor, or the tensor itself."""
+    if not hasattr(x, "device_mesh"):
+        return x
+    with torch.no_grad():
+        return x.to_local()
+
+
 class _StandIn(torch.autograd.Function):
     """A plain tensor that tells an operator the shape, dtype and layout of the gradient. It holds no weights."""
 

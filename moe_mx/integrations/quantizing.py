@@ -1,5 +1,6 @@
-"""`quantize_experts`: freezes a model's experts, and keeps only their codes."""
+"""`quantize_experts`: keeps only the codes of a model's experts, frozen or trainable."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from moe_mx.integrations.converter import is_ours, is_transposed, runs_in_mxfp8
 from moe_mx.integrations.peft import adoption
 from moe_mx.kernels.operands import BLOCK
 from moe_mx.nn.experts import Experts
-from moe_mx.nn.frozen import Frozen, describe, freeze, frozen_of, parameters_of, projections
+from moe_mx.nn.frozen import Frozen, codes_of, describe, freeze, frozen_of, make_trainable, parameters_of, projections
 
 
 def config_of(module: nn.Module) -> Config:
@@ -51,23 +52,51 @@ def obstacle(module: Any, format: str) -> str | None:
     return None
 
 
-def quantize_experts(model: nn.Module, format: Format = "e4m3") -> conversion.Report:
-    """Freezes the experts of an `Experts`, a `MoE` or a transformers model, and replaces their floats by codes.
+def _training_obstacle(module: nn.Module) -> str | None:
+    if getattr(module, "use_main_grad", False):
+        return "it has use_main_grad=True, but trainable codes get their gradient in .grad"
+    if (weights := config_of(module).weights) != "e4m3":
+        return f"its Config has weights={weights!r}, but trainable codes are multiplied as they are, in e4m3"
+    return None
+
+
+def _freeze_all(modules: Collection[nn.Module], format: str) -> None:
+    """Modules that share a parameter share its codes. Nothing here holds floats, so each is freed as it is replaced."""
+    keys = {module: {name: id(getattr(module, name)) for name in projections(module)} for module in modules}
+    done: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    for module, ids in keys.items():
+        frozen, rounding = frozen_of(module), config_of(module).rounding
+        if frozen is None or frozen.trainable:
+            for name, key in ids.items():
+                if key not in done:
+                    codes = codes_of(module, name) if frozen else Codes.of(floats_of(module, name), format, rounding)
+                    done[key] = parameters_of(codes)
+            freeze(module, frozen or describe_floats(module, format), {name: done[key] for name, key in ids.items()})
+
+
+def quantize_experts(model: nn.Module, format: Format = "e4m3", *, trainable: bool = False) -> conversion.Report:
+    """Replaces the floats of an `Experts`, a `MoE` or a transformers model's experts by codes, and freezes them.
 
     format: "e4m3" has one scale for each 128 x 128 tile, and takes a byte a weight. "e2m1" is MXFP4, and takes 0.53.
+    trainable: gives each e4m3 code a second byte, so that `TileAdafactor` can train it. It takes frozen experts too.
 
     A transformers model is converted first, unless it is converted already: then the experts that `convert` kept
     unquantized stay so. Make the optimizer afterwards. If an argument is refused, the model is unchanged.
     """
     conversion.check_model(model)
     checks.check_choice("format", format, tuple(REGIONS))
+    checks.check_choice("trainable", trainable, (True, False))
+    if trainable and format != "e4m3":
+        raise ValueError(f"format is {format!r}, but must be 'e4m3' with trainable=True")
     theirs = any(map(runs_in_mxfp8, model.modules()))
     only_ours = experts_of(model) and not any("has_gate" in vars(module) for module in model.modules())
     conversion_report = None if theirs or only_ours else conversion.convert(model)
     chosen, adapted = experts_of(model), adoption.adopt(model)
     for name, module in chosen.items():
         reason, frozen = obstacle(module, format), frozen_of(module)
-        if frozen and frozen.format != format:
+        if trainable:
+            reason = reason or _training_obstacle(module)
+        elif frozen and frozen.format != format:
             reason = f"it holds {frozen.format} codes, which would be rounded a second time; start from its floats"
         for why in filter(None, map(adapted[module].get, projections(module))):
             reason = f"its adapter takes PEFT's own route, which needs floats, since {why}"
@@ -77,15 +106,12 @@ def quantize_experts(model: nn.Module, format: Format = "e4m3") -> conversion.Re
             raise ValueError(f"quantize_experts cannot take {name or type(module).__name__}: {reason}")
 
     saved.keep_codes_apart(model)
-    # Modules that share a parameter share its codes. Nothing here holds floats, so each is freed as it is replaced.
-    keys = {module: {name: id(getattr(module, name)) for name in projections(module)} for module in chosen.values()}
-    done: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
-    for module, ids in keys.items():
-        if frozen_of(module) is None:
-            for name, key in ids.items():
-                if key not in done:
-                    done[key] = parameters_of(Codes.of(floats_of(module, name), format, config_of(module).rounding))
-            freeze(module, describe_floats(module, format), {name: done[key] for name, key in ids.items()})
+    if trainable:
+        done: dict[int, nn.Parameter] = {}
+        for module in chosen.values():
+            make_trainable(module, frozen_of(module) or describe_floats(module, format), done)
+    else:
+        _freeze_all(chosen.values(), format)
 
     converted = {name: describe(module) + adoption.describe(adapted[module]) for name, module in chosen.items()}
     skipped = {name: "it is not converted" for name, module in model.named_modules() if "has_gate" in vars(module)}

@@ -3,6 +3,9 @@
 A projection's parameter holds its codes, [E, out, in] whatever the module's own layout, and `<name>_scales` holds its
 scales. Both are plain integer tensors, so casts of the model pass them by, and whatever moves, shards or saves
 parameters takes them along. float32 scales are kept as their bits.
+
+In a trainable module the parameter is a `TrainableCodes`, which holds its scales itself. Its `state_dict` has a frozen
+module's tensors, and the remainders beside them.
 """
 
 import dataclasses
@@ -13,12 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_mx import checks
 from moe_mx.formats.codes import Codes
+from moe_mx.formats.gathered import local
+from moe_mx.formats.trainable import REMAINDER, TrainableCodes, spread_like, stored_form
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels.operands import TILE, round_up
 from moe_mx.nn.old_fsdp import allow_integer_parameters
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+SIDES = "experts", "out", "in"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Frozen:
     # Files scale gate and up apart. Where a tile would hold rows of both, zeros pad each to whole tiles.
     padded: bool = False
     exact_in_tiles: bool = True  # if not, the module runs with strict scales
+    trainable: bool = False
 
     @property
     def intermediate(self) -> int:
@@ -78,7 +86,7 @@ def is_frozen(module: nn.Module) -> bool:
 def describe(module: Any) -> str:
     frozen = module.moe_mx_frozen
     strict = "" if frozen.exact_in_tiles else " under strict scales, since shared ones cannot hold their range"
-    return f"frozen {frozen.format} codes{strict}"
+    return f"{'trainable' if frozen.trainable else 'frozen'} {frozen.format} codes{strict}"
 
 
 def projections(module: nn.Module) -> list[str]:
@@ -86,9 +94,15 @@ def projections(module: nn.Module) -> list[str]:
 
 
 def codes_of(module: Any, name: str) -> Codes:
-    scales = getattr(module, f"{name}_scales")
-    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
-    return Codes(getattr(module, name), scales, module.moe_mx_frozen.format)
+    if module.moe_mx_frozen.trainable:
+        codes, scales, _ = stored_form(name, getattr(module, name)).values()
+    else:
+        codes, scales = getattr(module, name), getattr(module, f"{name}_scales")
+    return Codes(codes, _from_bits(scales), module.moe_mx_frozen.format)
+
+
+def _from_bits(scales: Tensor) -> Tensor:
+    return scales.view(torch.float32) if scales.dtype == torch.int32 else scales
 
 
 def parameters_of(codes: Codes) -> tuple[nn.Parameter, nn.Parameter]:
@@ -102,9 +116,45 @@ def freeze(module: Any, frozen: Frozen, parameters: Mapping[str, tuple[nn.Parame
     for name, (codes, scales) in parameters.items():
         module.register_parameter(name, codes)
         module.register_parameter(f"{name}_scales", scales)
-        if (bias := getattr(module, f"{name}_bias", None)) is not None:
-            bias.requires_grad_(False)
+    _describe_as(module, dataclasses.replace(frozen, trainable=False))
+
+
+def make_trainable(module: Any, frozen: Frozen | None = None, done: dict[int, nn.Parameter] | None = None) -> None:
+    """Replaces each projection's codes by trainable ones of the same values, or its floats, which `frozen` describes.
+
+    done: what other modules got, by the id of the parameter that they had. Tied parameters stay tied.
+    """
+    own, done = frozen_of(module), {} if done is None else done
+    frozen = own or frozen
+    assert frozen is not None
+    for name in () if frozen.trainable else frozen.shapes:
+        if (key := id(getattr(module, name))) not in done:
+            done[key] = nn.Parameter(_trainable(module, name, frozen))
+        module.register_parameter(name, done[key])
+        # Known to the module, since torch's checkpoints look up each name of a state_dict there.
+        for end in ("_scales", REMAINDER):
+            module.register_parameter(name + end, None)
+    _describe_as(module, dataclasses.replace(frozen, format="e4m3", exact_in_tiles=True, trainable=True))
+    if _after_saving not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(_after_saving)
+
+
+def _trainable(module: Any, name: str, frozen: Frozen) -> TrainableCodes:
+    if not is_frozen(module):
+        floats = getattr(module, name).detach()
+        return TrainableCodes.of(floats.mT if frozen.transposed else floats)
+    held = codes_of(module, name)
+    if held.format != "e4m3":
+        return TrainableCodes.of(held.values(torch.bfloat16)).to(frozen.dtype)  # type: ignore[return-value]
+    codes, scales = (part.detach().contiguous() for part in held[:2])
+    return TrainableCodes(codes, torch.zeros_like(codes, dtype=torch.int8), scales, frozen.dtype)
+
+
+def _describe_as(module: Any, frozen: Frozen) -> None:
     module.moe_mx_frozen = frozen
+    for name in frozen.shapes:
+        if (bias := getattr(module, f"{name}_bias", None)) is not None:
+            bias.requires_grad_(frozen.trainable)
     if _after_loading not in module._load_state_dict_post_hooks.values():
         module.register_load_state_dict_pre_hook(_before_loading)
         module.register_load_state_dict_post_hook(_after_loading)
@@ -140,9 +190,43 @@ def _exact_on_all_ranks(stored: Any) -> bool:
     return bool(exact)
 
 
-def _before_loading(module: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+def _after_saving(module: Any, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """Under `keep_vars`, the parameters stay."""
+    for name in projections(module):
+        if (given := state.get(prefix + name)) is not None and given is not getattr(module, name):
+            state |= stored_form(prefix + name, given)
+
+
+def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: list[str]) -> None:
+    """Makes one tensor of what a state_dict has for a projection of trainable codes."""
+    given, frozen = state[key], module.moe_mx_frozen
+    if given.is_floating_point():
+        if frozen.transposed and not isinstance(local(given), TrainableCodes):
+            state[key] = given.mT
+        return
+    if f"{key}_scales" not in state:
+        raise ValueError(f"the state_dict has the codes {key}, but must have {key}_scales too")
+    if key + REMAINDER not in state:
+        missing.append(key + REMAINDER)
+    codes, scales = local(given), _from_bits(local(state.pop(f"{key}_scales")))
+    remainder = local(state.pop(key + REMAINDER, None))
+    remainder = torch.zeros_like(codes, dtype=torch.int8) if remainder is None else remainder
+    checks.check_dtype(key, codes.dtype, (torch.uint8,))
+    room = Codes.empty(codes.shape, "e4m3", torch.device("meta"))
+    checks.check_tensor(key + REMAINDER, remainder, dict(zip(SIDES, codes.shape, strict=True)), (torch.int8,))
+    of_tiles = dict(zip(SIDES, room.scales.shape, strict=True))
+    checks.check_tensor(f"{key}_scales", scales, of_tiles, (torch.uint8, torch.float32))
+    parts = (part.contiguous() for part in (codes, remainder, scales))
+    state[key] = spread_like(given, TrainableCodes(*parts, getattr(module, name).dtype), given.shape)  # type: ignore[call-arg]
+
+
+def _before_loading(module: Any, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
     """`load_state_dict` would cast floats to bytes, and one kind of scales to the other, without a word."""
     for name in projections(module) if is_frozen(module) else ():
+        if module.moe_mx_frozen.trainable:
+            if prefix + name in state:
+                _join(module, name, state, prefix + name, missing=rest[2])
+            continue
         for key in (name, f"{name}_scales"):
             given, own = state.get(prefix + key), getattr(module, key)
             if given is not None and given.dtype != own.dtype:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from moe_mx.config import Config
+from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
 from moe_mx.kernels.registry import warn_once
 from moe_mx.nn.frozen import codes_of, frozen_of, plain_attribute
+from moe_mx.torch_internals import rearm_hooks
 
 # While an adapter's wrapper calls a module, the module has a `LowRank` under this prefix and the projection's name.
 LOW_RANK = "moe_mx_low_rank_"
@@ -41,6 +43,11 @@ def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weigh
     if frozen.padded:
         bias = bias if bias is None or name == "down_proj" else frozen.pad(bias, 1)
         low_rank = low_rank and frozen.pad_factors(name, low_rank)
+    if frozen.trainable:
+        parameter = getattr(module, name)
+        if not torch.compiler.is_compiling():
+            rearm_hooks(parameter)
+        return with_codes(Weight(parameter, bias, low_rank=low_rank))
     codes, scales, format = codes_of(module, name)
     return Weight(None, bias, None, codes, scales, format, None, low_rank)
 

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from moe_mx.config import Settings, encode, resolve
-from moe_mx.formats.gathered import GatheredCodes
+from moe_mx.formats.gathered import assembled
 from moe_mx.formats.reuse import shards_of
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
-from moe_mx.nn.frozen import PROJECTIONS
+from moe_mx.nn.frozen import PROJECTIONS, is_frozen
 from moe_mx.parallel.finding import described_mlp, routed_experts
 
 
@@ -40,8 +40,7 @@ def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
     chosen = []
     for prefix, owner in experts.items():
         for name, parameter in owner.named_parameters(prefix):
-            # Frozen experts hold codes already.
-            if name.rpartition(".")[2] in PROJECTIONS and parameter.is_floating_point():
+            if name.rpartition(".")[2] in PROJECTIONS and not is_frozen(owner):  # those hold codes already
                 shard: Any = shards.get(id(parameter))
                 if obstacle := _shard_obstacle(shard) or _settings_obstacle(owner, _settings(owner, shard.device)):
                     raise ValueError(f"cannot gather {name} in MXFP8: {obstacle}")
@@ -126,12 +125,4 @@ class _Extension:
     def assemble(
         self, gathered: tuple[Tensor], scales: Tensor, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """FSDP2 puts the codes in the same tensor each time, and from the second time passes the result as `out`."""
-        if scales.is_cuda:  # they were made on the stream of FSDP2's gathers
-            scales.record_stream(torch.cuda.current_stream(scales.device))
-        if out is None:
-            own = scales.clone(memory_format=torch.contiguous_format)
-            return GatheredCodes(gathered[0].view(self.shard._orig_size), own, dtype), ()
-        # Backward gathers the same values again, which must not look like a change to what forward saved.
-        getattr(out, "_local_tensor", out).scales.data.copy_(scales)
-        return None
+        return assembled(gathered[0], self.shard._orig_size, scales, dtype, out)

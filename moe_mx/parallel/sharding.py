@@ -179,7 +179,7 @@ def _obstacle(experts: nn.Module, owners: int) -> str | None:
 def _width_obstacle(experts: Any, width: int) -> str | None:
     with torch.no_grad():
         mlp = experts.mlp() if isinstance(experts, Experts) else described_mlp(experts)
-    if mlp is not None and mlp.up.master is None:
+    if mlp is not None and mlp.up.codes is not None:
         return "split_width needs experts of floats, but these hold codes"
     halves = mlp and isinstance(mlp.activation, Activation) and mlp.activation.gated and not mlp.activation.interleaved
     if not (mlp and halves and mlp.up.bias is None and mlp.up.master is experts.gate_up_proj):
