@@ -15,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from moe_mx import checks
+from moe_mx.formats.gathered import local
+from moe_mx.formats.trainable import TrainableCodes
 from moe_mx.parallel.agreement import check_same, is_distributed, together
 from moe_mx.parallel.balance import pool_balance
 from moe_mx.parallel.ddp import hide_from_ddp
@@ -208,6 +210,7 @@ def _fully_shard(module: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -
         shape = parameter.to_local().shape if isinstance(parameter, DTensor) else parameter.shape
         even = [dim for dim, size in enumerate(shape) if size % mesh.shape[-1] == 0]
         whole_tiles = [dim for dim in even if keeps_tiles_whole(shape, dim, mesh.shape[-1])]
+        even = [] if isinstance(local(parameter), TrainableCodes) else even  # their tiles cannot be cut
         return Shard((whole_tiles or even or [0])[0] if len(shape) > 2 else 0)
 
     arguments: dict[str, Any] = {"shard_placement_fn": even_dim} | options

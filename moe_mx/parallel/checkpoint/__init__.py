@@ -24,7 +24,7 @@ from moe_mx.parallel.checkpoint.background import BackgroundSave
 from moe_mx.parallel.checkpoint.folder import Replacement, completed_shards, read_index
 from moe_mx.parallel.checkpoint.index import INDEX, CheckpointError, Index
 from moe_mx.parallel.checkpoint.optimizer_state import Optimizers
-from moe_mx.parallel.checkpoint.pieces import Held, Model, held, named_tensors, on_host, sample_weights
+from moe_mx.parallel.checkpoint.pieces import Held, Model, held, named_tensors, on_host, plain_tensors, sample_weights
 from moe_mx.parallel.checkpoint.planners import LoadPieces, SavePieces
 from moe_mx.parallel.checkpoint.storage import Writer, check_files, read_pieces, write_file
 
@@ -63,6 +63,7 @@ def save(
     with together(CheckpointError):
         named = named_tensors(model)
         state, settings = optimizer_state.flatten(optimizer_state.listed(optimizer), named)
+        named = plain_tensors(named)
         pieces = _pieces(named, state)
         if background:
             pieces = {name: on_host(tensor) for name, tensor in pieces.items()}
@@ -96,7 +97,7 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
     in_background.finish()
     with together(CheckpointError):
         index, named, optimizers = read_index(Path(folder)), named_tensors(model), optimizer_state.listed(optimizer)
-        shapes = {name: list(held(name, tensor).shape) for name, tensor in named.items()}
+        shapes = {name: list(held(name, tensor).shape) for name, tensor in plain_tensors(named).items()}
     saved = {name.removeprefix(MODEL): list(t.size) for name, t in index.tensors.items() if name.startswith(MODEL)}
     # Another pipeline stage may hold what this rank lacks.
     unclaimed = set.intersection(*gather(saved.keys() - shapes).values())
@@ -105,7 +106,8 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
         prepared = [optimizer_state.prepare(each, named, index) for each in optimizers]
         check_files(index, *((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
     with together(CheckpointError):
-        _read(index, _pieces(named, {key: tensor for state, _ in prepared for key, tensor in state.items()}))
+        state = {key: tensor for tensors, _ in prepared for key, tensor in tensors.items()}
+        _read(index, _pieces(plain_tensors(named), state))
     for each, (_, restored) in zip(optimizers, prepared, strict=True):
         each.load_state_dict(restored)
     return index.extra

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from moe_mx.parallel.checkpoint.index import CheckpointError, Index
@@ -110,8 +111,10 @@ def prepare(
         for field in entry["tensors"]:
             key = _key(name, field)
             shape, dtype = index.tensors[key].size, index.tensors[key].properties.dtype
-            sharded_alike = shape == held(name, parameter).shape and field != "step"
-            empty = torch.zeros_like(parameter, dtype=dtype) if sharded_alike else torch.zeros(shape, dtype=dtype)
+            own = optimizer.state.get(parameter, {}).get(field)
+            like = own if isinstance(own, DTensor) else parameter
+            sharded_alike = shape == held(name, like).shape and field != "step"
+            empty = torch.zeros_like(like, dtype=dtype) if sharded_alike else torch.zeros(shape, dtype=dtype)
             state[field] = tensors[key] = empty
         if state:
             states[position] = state

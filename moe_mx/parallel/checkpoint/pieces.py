@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_mx.formats.trainable import stored_form
 from moe_mx.parallel.checkpoint.index import CheckpointError
 
 Part = nn.Module | Mapping[str, Tensor]
@@ -30,6 +31,11 @@ def named_tensors(model: Model) -> dict[str, Tensor]:
             if named.setdefault(name.replace("_orig_mod.", ""), tensor) is not tensor:
                 raise CheckpointError(f"two parts of the model have a tensor named {name}: {OWN_NAMES}")
     return named
+
+
+def plain_tensors(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With trainable codes as their three parts."""
+    return {key: part for name, tensor in named.items() for key, part in stored_form(name, tensor).items()}
 
 
 def _state(part: object) -> Mapping[str, object]:
