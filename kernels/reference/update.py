@@ -62,7 +62,7 @@ def _direction(g: Tensor, out: Trained, counts: Tensor, beta: float) -> tuple[Te
     rows, columns = _sides((out.moments + updates.TINY).rsqrt(), height)
     u = (g * columns).mul_(rows * _each(out.moments[..., :TILE].sum(3).sqrt()))
     rms = (u.square().sum((2, 4)) / counts).sqrt()
-    return u.mul_(_each(torch.minimum((1 - beta**out.steps).sqrt().float(), 1 / rms))), moved
+    return u.mul_(_each(torch.minimum((1 - beta ** out.steps.double()).sqrt().float(), 1 / rms))), moved
 
 
 def _step_codes(out: Trained, step: Tensor, decay: float, noise: Tensor, moved: Tensor) -> None:
