@@ -183,6 +183,8 @@ def _exact_on_all_ranks(stored: Any) -> bool:
     mesh = getattr(stored.codes, "device_mesh", None)
     if mesh is None:
         return stored.exact_in_tiles()
+    if any(getattr(place, "dim", 0) for x in stored[:2] for place in x.placements):  # such a cut may cross tiles
+        return Codes(stored.codes.full_tensor(), stored.scales.full_tensor(), stored.format).exact_in_tiles()
     local = Codes(stored.codes.to_local(), stored.scales.to_local(), stored.format)
     exact = local.scales.new_tensor(local.exact_in_tiles())
     for group in mesh.get_all_groups():

@@ -93,7 +93,8 @@ class Layout:
         check_same("Layout.fully_shard's arguments", {"gather": gather}, self._group)
         checks.check_choice("gather", gather, ("floats", "mxfp8"))
         as_codes = _new_experts(module) if gather == "mxfp8" else {}
-        found = self._shard_experts(module, tied_ok=False)
+        self._deal_experts(module, tied_ok=False)
+        found = [experts for experts in _new_experts(module).values() if sharded_parameters(experts)]
         # The routing weights are an input of the experts, and must not be rounded on the way in.
         policy = options.get("mp_policy") or MixedPrecisionPolicy()
         of_experts = options | {
@@ -111,11 +112,13 @@ class Layout:
 
     def ddp(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
         """Wraps the whole model in `DistributedDataParallel`, whose options it takes."""
-        self._shard_experts(model, tied_ok=True)
+        self._deal_experts(model, tied_ok=True)
         if self._expects_experts:
             self._refuse_without_experts(model)
-        sharded = sharded_parameters(model)
-        hide_from_ddp(model, sharded)
+        under_fsdp = ((name, module) for name, module in model.named_modules() if isinstance(module, FSDPModule))
+        of_fsdp = [key for name, module in under_fsdp for key, _ in module.named_parameters(name)]
+        sharded = {name: parameter for name, parameter in sharded_parameters(model).items() if name not in of_fsdp}
+        hide_from_ddp(model, [*sharded, *of_fsdp])
         for replicas in (self.mesh[name] for name in self._replicas if self.mesh[name].size() > 1):
             for parameter in dict.fromkeys(sharded.values()):
                 # Like DDP, start the replicas equal even if the ranks' seeds differ.
@@ -126,8 +129,14 @@ class Layout:
         options.setdefault("process_group", self._group)
         return DistributedDataParallel(model, **options)
 
-    def _shard_experts(self, module: nn.Module, tied_ok: bool) -> list[nn.Module]:
-        """Returns the experts that it sharded."""
+    def shard_experts(self, experts: nn.Module) -> None:
+        """Leaves this rank only its share of one layer's experts, ahead of `fully_shard` or `ddp` on the model."""
+        if self.ep * self.width < self.world.size():
+            self.fully_shard(experts, reshard_after_forward=True)
+        else:
+            self._deal_experts(experts, tied_ok=False)
+
+    def _deal_experts(self, module: nn.Module, tied_ok: bool) -> None:
         found = unsharded_experts(module) if self.ep * self.width > 1 else {}
         check_same("the model", describe(module), self._group)
         with together(ValueError, self._group):
@@ -145,7 +154,6 @@ class Layout:
             while self._watches:
                 self._watches.pop().remove()
         pool_balance(module, self._group)
-        return list(found.values())
 
     def _refuse_without_experts(self, module: nn.Module, *_: object) -> None:
         raise ValueError(

@@ -10,17 +10,26 @@ from moe_mx.formats.codes import REGIONS, Format
 
 if TYPE_CHECKING:
     from moe_mx.integrations.checkpoints.exporting import ExportReport
+    from moe_mx.parallel import Layout
 
 
 def load_pretrained(
-    source: str | os.PathLike[str], *, format: Format | None = None, trainable: bool = False, **options: Any
+    source: str | os.PathLike[str],
+    *,
+    format: Format | None = None,
+    trainable: bool = False,
+    layout: "Layout | None" = None,
+    **options: Any,
 ) -> Any:
     """A converted transformers model, from a folder or a name on the Hub. It runs no code from the checkpoint.
 
-    Experts in block FP8 or MXFP4 stay as they are published, frozen. Other quantized weights are expanded to floats.
+    Quantized experts become frozen codes, and other quantized weights floats. `model.moe_mx_load_report` names the
+    layouts that were read, and gives the error of those that had to be rounded.
 
     format: quantizes experts that are published as floats while they are read, as `quantize_experts` would.
     trainable: expands quantized experts to floats too, as master weights to train.
+    layout: each of its ranks makes this call, and reads only its share of the experts. All other weights are whole,
+        so go on with `layout.fully_shard` or `layout.ddp`.
     options: those of `from_pretrained`, such as `dtype` and `device_map`. `config` may be a `moe_mx.Config`.
     """
     checks.check_choice("format", format, (None, *REGIONS))
@@ -31,7 +40,7 @@ def load_pretrained(
             raise TypeError(f"load_pretrained takes no {name}: it reads model.safetensors or its shards itself")
     from moe_mx.integrations.checkpoints.loading import load
 
-    return load(os.fspath(source), format, trainable, options)
+    return load(os.fspath(source), format, trainable, layout, options)
 
 
 def export_pretrained(

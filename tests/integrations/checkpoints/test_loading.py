@@ -174,9 +174,7 @@ DAMAGE = {
     "other blocks": (edited({SCALE: lambda x: x.repeat(2, 2)}), rf"{SCALE} .* must be \[1, 1\]"),
     "other width": (edited({WEIGHT: lambda x: x[:64]}), f"{WEIGHT} .* does not fit config.json"),
     "e5m2": (edited({WEIGHT: lambda x: x.view(torch.float8_e5m2), SCALE: None}), f"{WEIGHT} .* F8_E5M2"),
-    "one expert in floats": (edited({WEIGHT: lambda x: x.float(), SCALE: None}), "several formats"),
     "awq": (scheme(quant_method="awq"), "quant_method='awq'"),
-    "per tensor": (scheme(weight_block_size=None), "weight_block_size=None"),
 }
 
 

@@ -1,0 +1,152 @@
+"""Decides how each experts module is held, and fills this rank's part of it from the files, one expert at a time."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_mx.formats.codes import Codes
+from moe_mx.integrations import quantizing
+from moe_mx.integrations.checkpoints.load_report import Reading
+from moe_mx.integrations.checkpoints.sources import Matrix, Source
+from moe_mx.kernels.formats import FORMATS
+from moe_mx.nn.frozen import Frozen, freeze, parameters_of, projections
+from moe_mx.parallel.checkpoint.pieces import held
+
+# For each projection and expert that rounding changed: the values changed, and the squared norms of change and values.
+Changes = dict[tuple[str, int], list[float]]
+
+
+def write(name: str, target: Tensor, x: Tensor, first: int = 0) -> None:
+    """Copies x to `target[first : first + len(x)]`, as far as this rank holds that."""
+    for offsets, piece in held(name, target).pieces.items():
+        start, stop = max(first, offsets[0]), min(first + len(x), offsets[0] + len(piece))
+        if start < stop:
+            box = [slice(offset, offset + size) for offset, size in zip(offsets[1:], piece.shape[1:], strict=True)]
+            piece[start - offsets[0] : stop - offsets[0]] = x[slice(start - first, stop - first), *box]
+
+
+def _held_experts(name: str, target: Tensor) -> set[int]:
+    return {first + n for (first, *_), piece in held(name, target).pieces.items() for n in range(len(piece))}
+
+
+def _change(values: Tensor, codes: Codes) -> Tensor:
+    values = values.float()
+    change = codes.values().sub_(values)
+    return torch.stack([change.count_nonzero().double(), *(x.square().sum().double() for x in (change, values))])
+
+
+@dataclass
+class Plan:
+    """How one experts module is to be held and filled."""
+
+    sources: dict[str, Source]
+    frozen: Frozen  # for floats, only its shapes and padding count
+    format: str | None  # None for floats
+    scales: dict[str, torch.dtype]
+
+    def room(self, name: str, floats: Tensor) -> Tensor:
+        """On meta, and as large as the projection will be."""
+        if self.format is None:
+            return floats
+        experts, rows, depth = self.frozen.stored_shape(name)
+        return floats.new_empty((experts, rows, FORMATS[self.format].bytes_for(depth)), dtype=torch.uint8)
+
+    def allocate(self, module: nn.Module, device: torch.device) -> None:
+        """Replaces the module's projections, which are floats on meta."""
+        if self.format is None:
+            for name in self.sources:
+                module.register_parameter(name, nn.Parameter(torch.empty_like(getattr(module, name), device=device)))
+            return
+        frozen = dataclasses.replace(self.frozen, dtype=module.get_parameter("down_proj").dtype)
+        room = {
+            name: Codes.empty(frozen.stored_shape(name), self.format, device, self.scales[name]) for name in self.scales
+        }
+        freeze(module, frozen, {name: parameters_of(codes) for name, codes in room.items()})
+
+    def fill(self, module: nn.Module, rounding: str) -> Changes:
+        changes: dict[tuple[str, int], Tensor] = {}
+        for name, source in self.sources.items():
+            targets = {key: module.get_parameter(key) for key in (name, f"{name}_scales")[: 2 if self.format else 1]}
+            device = targets[name].device
+            for expert in sorted(set().union(*(_held_experts(key, target) for key, target in targets.items()))):
+                if self.format is None:
+                    contents = [self._floats(name, source.experts[expert], device)]
+                else:
+                    codes, change = self._codes(name, source.experts[expert], device, rounding)
+                    contents, changes[name, expert] = list(parameters_of(codes)), change
+                for (key, target), x in zip(targets.items(), contents, strict=True):
+                    write(key, target, x, expert)
+            source.pieces[0].stored.shards.release()
+        return {place: change.tolist() for place, change in changes.items()}
+
+    def _floats(self, name: str, parts: list[Matrix], device: torch.device) -> Tensor:
+        w = self.frozen.unpad(name, torch.cat([part.values(device) for part in parts], 1))
+        return w.mT if self.frozen.transposed else w
+
+    def _codes(self, name: str, parts: list[Matrix], device: torch.device, rounding: str) -> tuple[Codes, Tensor]:
+        assert self.format is not None
+        # Parts that are rounded share their tiles, unless padding or a part that is kept sets them apart.
+        apart = self.frozen.padded or any(part.format == self.format for part in parts)
+        runs, change = [], torch.zeros(3, dtype=torch.float64, device=device)
+        for run in [[part] for part in parts] if apart else [parts]:
+            if run[0].format == self.format:
+                runs.append(run[0].codes().to(device))
+                continue
+            values = torch.cat([part.values(device) for part in run], 1)
+            # Only rceil clips nothing, and so keeps every published code that a tile can hold.
+            runs.append(Codes.of(values, self.format, "rceil" if run[0].stored.layout else rounding))
+            change += _change(values, runs[-1])
+        codes, scales = torch.cat([run.codes for run in runs], 1), torch.cat([run.float_scales() for run in runs], 1)
+        if not self.sources[name].own:
+            codes = self.frozen.pad(codes, 2 if name == "down_proj" else 1)
+        if not self.scales[name].is_floating_point:
+            scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+        return Codes(codes, scales, self.format), change
+
+    def reading(self, changes: Changes) -> Reading:
+        published = dict.fromkeys(piece.stored.describe() for s in self.sources.values() for piece in s.pieces)
+        values = sum(torch.Size(shape).numel() for shape in self.frozen.shapes.values())
+        changed, error, norm = (sum(change[n] for _, change in sorted(changes.items())) for n in range(3))
+        return Reading(" and ".join(published), self.format or "floats", values, int(changed), error, norm)
+
+
+def plan_for(
+    path: str, module: Any, found: dict[str, Source], format: str | None, trainable: bool, spread: bool
+) -> Plan | None:
+    """None for experts that transformers is to load as floats.
+
+    spread: each rank is to read only its share.
+    """
+    sources = {name: found[f"{path}.{name}"] for name in projections(module) if f"{path}.{name}" in found}
+    quantized = any(piece.stored.layout for source in sources.values() for piece in source.pieces)
+    floats = format is None and (trainable or not quantized)
+    reason = next(filter(None, (source.obstacle() for source in sources.values())), None)
+    theirs = not quantized and not any(source.unstacked for source in sources.values())
+    if floats and not spread and (reason or theirs):
+        return None
+    if reason:
+        way = "Load it without layout=" if floats else "Pass trainable=True and no format, then call quantize_experts"
+        raise ValueError(f"cannot load {path}: {reason}. {way}")
+    if reason := quantizing.obstacle(module, "e4m3" if quantized else format or "e4m3"):
+        raise ValueError(f"cannot load {path}: {reason}")
+    if lost := next((name for name in projections(module) if name not in sources), None):
+        raise ValueError(f"{path}.{lost} is missing from the checkpoint")
+
+    frozen = quantizing.describe_floats(module, "e4m3")
+    frozen = dataclasses.replace(frozen, padded=any(s.is_padded(frozen.shapes[name]) for name, s in sources.items()))
+    for name, source in sources.items():
+        source.arrange(path, frozen, name)
+    if floats:
+        return Plan(sources, frozen, None, {})
+
+    in_mxfp4 = all(matrix.format == "e2m1" for source in sources.values() for matrix in source.matrices)
+    chosen = ("e2m1" if in_mxfp4 else "e4m3") if quantized else format
+    if format not in (None, chosen):
+        warnings.warn(f"moe_mx: these experts stay in {chosen}; format={format!r} is for floats", stacklevel=5)
+    padded = frozen.padded or any(source.splits_a_tile() for source in sources.values())
+    scales = {name: source.scales_dtype() for name, source in sources.items()}
+    return Plan(sources, dataclasses.replace(frozen, format=str(chosen), padded=padded), chosen, scales)
