@@ -17,7 +17,7 @@ from moe_mx.integrations.quantizing import quantize_experts
 from moe_mx.integrations.routing import record_routing, replay_routing
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
-from moe_mx.nn.balancer import add_router_losses
+from moe_mx.nn.balancer import add_router_losses, set_router_loss_factor
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.linear import Linear
 from moe_mx.nn.moe import MoE
@@ -53,6 +53,7 @@ __all__ = [
     "replay_routing",
     "reuse_weights",
     "scaled_mm",
+    "set_router_loss_factor",
     "to_blocked",
     "unconvert",
 ]

@@ -47,6 +47,11 @@ class TakesLossScale:
         return torch.where(found > 0, torch.nan, 1.0 if scale is None else 1 / scale)
 
 
+# Lists of tensors, in one launch.
+
+norm_of_each = functools.partial(torch._foreach_norm, dtype=torch.float32)
+multiply_each = torch._foreach_mul_
+
 # The dispatcher.
 
 _PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
@@ -93,6 +98,10 @@ def compiled_node() -> Any:
     """The node that is running, if it is the backward of a compiled graph, and else None."""
     node = torch._C._current_autograd_node()
     return node if type(node).__name__ == "CompiledFunctionBackward" else None
+
+
+def when_backward_ends(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 # The compiler.

@@ -148,9 +148,11 @@ LAYOUTS = {
 }
 
 
-def moe_problem(tokens, device, config=None, dtype=torch.bfloat16, **options):
+def moe_problem(tokens, device, config=None, dtype=torch.bfloat16, factor=1, **options):
     """A small `MoE`, and random x and dy for it."""
     layer = moe_mx.MoE(64, 48, 4, 2, config=config, device=device, dtype=dtype, **options)
+    if factor is not None:
+        moe_mx.set_router_loss_factor(layer, factor)
     return layer, *torch.randn(2, tokens, 64, device=device, dtype=dtype)
 
 

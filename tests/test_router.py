@@ -137,7 +137,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", [*WAYS, "compiled with the loss"])
 def test_added_losses_follow_accumulation_and_a_scaler(way):
-    layer, *_ = moe_problem(1, "cpu", dtype=torch.float32, **LOSSES)
+    layer, *_ = moe_problem(1, "cpu", dtype=torch.float32, factor=None, **LOSSES)
     forward = WAYS.get(way, WAYS["eager"])(layer)
 
     def loss_of(x, mask):
@@ -154,7 +154,30 @@ def test_added_losses_follow_accumulation_and_a_scaler(way):
     scaler.unscale_(optimizer)
     assert_close(layer.router.weight.grad, torch.autograd.grad(expected, layer.router.weight)[0], 1e-4)
     assert layer.load().sum() == 2 * 13 * 2
+    with pytest.raises(RuntimeError, match="add_router_losses"):  # the factor of the last pass is not this one's
+        (1024 * forward(x, mask).sum()).backward()
     assert moe_mx.add_router_losses(torch.tensor(3.0), layer.eval()) == 3
+
+
+def test_each_layers_losses_must_be_added_or_given_a_factor():
+    model = nn.Sequential(*(moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)))
+    x, weight = torch.randn(30, 64), model[0].router.weight
+    for loss in (model(x).sum(), moe_mx.add_router_losses(model(x).sum(), model[1])):
+        with pytest.raises(RuntimeError, match="add_router_losses"):
+            loss.backward()
+    expected = torch.autograd.grad(weighted(plain_losses(model[0], [x])), weight)[0]
+    for factor in (1024, 0.25):
+        moe_mx.set_router_loss_factor(model, factor)
+        assert_close(torch.autograd.grad(0 * model[0](x).sum(), weight)[0], factor * expected, 1e-4)
+    layer = moe_mx.MoE(64, 8, 4, 2, balance="loss", balance_rate=0)  # which has nothing to scale
+    assert torch.autograd.grad(layer(x).sum(), layer.router.weight)[0].any()
+
+
+def test_too_many_slots_are_refused_before_the_router_runs():
+    layer = moe_mx.MoE(64, 8, 4, 2)
+    layer.router.register_forward_pre_hook(lambda *_: pytest.fail("the router ran"))
+    with pytest.raises(ValueError, match="tokens times top_k is 1073741826, but must be between 0 and 1073741824"):
+        layer(torch.zeros(64).expand(2**29 + 1, 64))
 
 
 @devices
@@ -249,7 +272,7 @@ def every_option(kind, device):
     }[kind]
     x, mask, _ = padded_batch([12, 5], device)
     index = torch.rand(2, 12, 4, device=device).topk(2).indices if kind == "replay" else None
-    return moe_problem(1, device, dtype=torch.float32, **options)[0], (x, mask, index)
+    return moe_problem(1, device, dtype=torch.float32, factor=None, **options)[0], (x, mask, index)
 
 
 def train_step(layer, forward, x, *inputs):

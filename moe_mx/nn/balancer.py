@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_mx import checks
@@ -19,12 +20,9 @@ class Pool(Protocol):
     """The ranks whose tokens are balanced together."""
 
     size: int
+    chosen: bool  # whether they are known to be all that hold copies of the layer
 
     def sum(self, counts: Tensor) -> Tensor: ...
-
-
-def default_rate(balance: str | None) -> float:
-    return 1e-2 if balance == "loss" else 1e-3
 
 
 def check_rate(name: str, rate: object) -> None:
@@ -45,6 +43,7 @@ class Balancer(nn.Module):
     sequence_loss_rate = z_loss_rate = 0.0
     keeps_float32 = False  # whether casts leave the parameters alone, as they do the buffers
     pool: Pool | None = None
+    set_factor: float | None = None
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class Balancer(nn.Module):
         if balance_over == "step" and balance is None:
             raise ValueError('balance_over is "step", but nothing is balanced: pass balance="loss" too')
         if balance_rate is None:
-            balance_rate = default_rate(balance)
+            balance_rate = 1e-2 if balance == "loss" else 1e-3
         check_rate("balance_rate", balance_rate)
         check_rate("sequence_loss_rate", sequence_loss_rate)
         check_rate("z_loss_rate", z_loss_rate)
@@ -100,7 +99,9 @@ class Balancer(nn.Module):
         total = sum(others, first)
         with torch.no_grad():
             self.latest_losses[: len(losses) + 1] = torch.stack([total, *losses])
-        return CarryLoss.apply(weights, total, self.loss_factor) if total.requires_grad else weights
+        if not total.requires_grad or not any(rates.values()):
+            return weights
+        return CarryLoss.apply(weights, total, self.loss_factor, self.set_factor is not None)
 
     def _batch(self, index: Tensor, scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """The load that the balance loss evens out, and the number of tokens that its mean score divides by."""
@@ -119,6 +120,13 @@ class Balancer(nn.Module):
 
     @torch.no_grad()
     def update_balance(self) -> Tensor:
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        if self.bias is not None and ranks > 1 and not (self.pool and self.pool.chosen):
+            raise RuntimeError(
+                f"this job has {ranks} ranks, and update_balance does not know which of them hold copies of this "
+                "layer, whose biases must stay equal. Call moe_mx.parallel.pool_balance(model) first, and again after "
+                "unpickling. Give it their group if that is not all ranks, or alone=True if there are no copies."
+            )
         load = self.load.clone() if self.pool is None else self.pool.sum(self.load)
         self.load.zero_()
         self._restore_bias()
@@ -132,7 +140,7 @@ class Balancer(nn.Module):
         losses = factor = None
         if self.loss_rates():
             losses = load.new_zeros(4, dtype=torch.float32)
-            factor = load.new_ones((), dtype=torch.float32).view(torch.int32).clone()
+            factor = load.new_full((), self.set_factor or 0, dtype=torch.float32).view(torch.int32).clone()
         for name, buffer in zip(TRANSIENT, (load, losses, factor), strict=True):
             self.register_buffer(name, buffer, persistent=False)
 
@@ -177,7 +185,7 @@ class Balancer(nn.Module):
         if materialized:
             value.zero_()
             if name == "loss_factor":
-                value.view(torch.float32).fill_(1)
+                value.view(torch.float32).fill_(self.set_factor or 0)
         elif name == "bias":
             self._remember_bias()
 
@@ -206,20 +214,36 @@ def balancers(model: nn.Module) -> list[Balancer]:
     return [module for module in model.modules() if isinstance(module, Balancer)]
 
 
+def _with_losses(model: nn.Module) -> list[Balancer]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if not (found := balancers(model)):
+        raise ValueError(f"model is a {type(model).__name__} without a moe_mx.MoE, so it has no router losses")
+    return [each for each in found if each.loss_rates()]
+
+
+def set_router_loss_factor(model: nn.Module, factor: float) -> None:
+    """Makes backward add the gradients of the auxiliary losses of each `MoE` in `model`, times `factor`.
+
+    It is for a model that has no loss to give to `add_router_losses`, such as a pipeline stage. The factor holds until
+    either function gives another.
+    """
+    check_rate("factor", factor)
+    for each in _with_losses(model):
+        each.set_factor = factor
+        each.loss_factor.data.view(torch.float32).fill_(factor)
+
+
 def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     """`loss` plus the auxiliary losses of each `MoE` in `model`, from its latest forward pass in training mode.
 
     Their gradients then follow whatever is done to the result, such as a division by the number of micro-batches or
-    a `GradScaler`'s scaling. Without this call, backward adds them with a factor of 1.
+    a `GradScaler`'s scaling. A backward pass that reaches losses which were not added raises.
     """
     checks.check_tensor("loss", loss, None, (*checks.FLOATS, torch.float64))
     if loss.numel() != 1:
         raise ValueError(f"loss has shape {list(loss.shape)}, but must be one number: take its mean or its sum first")
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    if not (found := balancers(model)):
-        raise ValueError(f"model is a {type(model).__name__} without a moe_mx.MoE, so it has no router losses to add")
-    found = [each for each in found if each.training and each.loss_rates()]
+    found = [each for each in _with_losses(model) if each.training]
     if not found:
         return loss
     total = torch.stack([each.latest_losses[0].to(loss.device) for each in found]).sum(dtype=torch.float32)

@@ -186,7 +186,7 @@ def _exact_on_all_ranks(stored: Any) -> bool:
     if any(getattr(place, "dim", 0) for x in stored[:2] for place in x.placements):  # such a cut may cross tiles
         return Codes(stored.codes.full_tensor(), stored.scales.full_tensor(), stored.format).exact_in_tiles()
     local = Codes(stored.codes.to_local(), stored.scales.to_local(), stored.format)
-    exact = local.scales.new_tensor(local.exact_in_tiles())
+    exact = torch.tensor(int(local.exact_in_tiles()), device=mesh.device_type)  # the codes may be offloaded
     for group in mesh.get_all_groups():
         torch.distributed.all_reduce(exact, torch.distributed.ReduceOp.MIN, group)
     return bool(exact)

@@ -30,7 +30,7 @@ class MoE(nn.Module):
     router_dtype: `torch.float32` keeps the router's parameters and product in float32, through casts and autocast.
     router: a module that chooses in place of ours. It maps (hidden, bias) to (ids, weights, logits).
     shared_intermediate_size: the width of an expert that sees every token; 0 for none.
-    balance: "loss" makes backward add the gradient of `balance_rate` (0.01) times the auxiliary load-balancing loss.
+    balance: "loss" gives `add_router_losses` the auxiliary load-balancing loss, times `balance_rate` (0.01).
         "bias" steers the choice of experts by a bias, which `update_balance` moves by `balance_rate` (0.001).
     balance_over: with "step", that loss evens out the load of all micro-batches since `update_balance`.
     sequence_loss_rate, z_loss_rate: the coefficients of two more auxiliary losses.
@@ -113,11 +113,12 @@ class MoE(nn.Module):
         checks.check_tensor("hidden", hidden, None)
         if hidden.ndim == 0 or hidden.shape[-1] != self.hidden_size:
             raise ValueError(f"hidden has shape {list(hidden.shape)}, but must be [..., {self.hidden_size}]")
+        k = self._balancer().top_k
+        checks.check_size("hidden's tokens times top_k", hidden.numel() // self.hidden_size * k, 0, checks.MAX_ROWS)
         x = hidden.reshape(-1, self.hidden_size)
         if mask is not None:
             mask = _for_each_token("mask", mask, hidden, (), MASKS).bool()
         if top_k_index is not None:
-            k = self._balancer().top_k
             top_k_index = _for_each_token("top_k_index", top_k_index, hidden, (k,), (torch.int64, torch.int32)).long()
 
         index, weights, _ = self.router(x, mask, top_k_index, hidden.shape[-2] if hidden.ndim > 1 else 1)

@@ -11,11 +11,18 @@ from torch import Tensor
 
 from moe_mx.library import define
 from moe_mx.nn.router_losses import count_slots
+from moe_mx.torch_internals import when_backward_ends
+
+# The addresses of the factors that the running backward passes have written. None stands for all: in a compiled graph,
+# the write may go to a copy.
+_written: list[int | None] = []
 
 
-def _write_factor(factor: Tensor, value: Tensor) -> None:
+def _write_factor(factor: Tensor, value: Tensor, compiled: bool) -> None:
     # A compiled forward pass has saved `factor`, and would refuse a new version of it.
     factor.data.view(torch.float32).copy_(value)
+    _written.append(address := None if compiled else factor.data_ptr())
+    when_backward_ends(lambda: _written.remove(address))
 
 
 # These two take `after`, a gradient that they do not read, so that no compiler moves them into the forward pass.
@@ -23,13 +30,19 @@ def _add_load(load: Tensor, index: Tensor, after: Tensor) -> None:
     load += count_slots(index.flatten(), len(load))
 
 
-def _read_factor(factor: Tensor, after: Tensor) -> Tensor:
+def _read_factor(factor: Tensor, after: Tensor, is_set: bool) -> Tensor:
+    if not (is_set or factor.data_ptr() in _written or None in _written):
+        raise RuntimeError(
+            "backward has reached the router losses of a moe_mx.MoE, but they were not added to the loss, so their "
+            "gradients cannot follow its scaling. Write loss = moe_mx.add_router_losses(loss, model) before you scale "
+            "it. Where there is no loss, as in a pipeline stage, call moe_mx.set_router_loss_factor(model, factor)."
+        )
     return factor.view(torch.float32).clone()
 
 
 add_load_op = define("_add_load", _add_load, lambda load, index, after: None, mutates=("load",))
-read_factor_op = define("_read_factor", _read_factor, lambda factor, after: factor.new_empty((), dtype=torch.float32))
-write_factor_op = define("_write_factor", _write_factor, lambda factor, value: None, mutates=("factor",))
+read_factor_op = define("_read_factor", _read_factor, lambda factor, *_: factor.new_empty((), dtype=torch.float32))
+write_factor_op = define("_write_factor", _write_factor, lambda *_: None, mutates=("factor",))
 
 
 def count_when_run(node: torch.autograd.graph.Node, load: Tensor, index: Tensor) -> None:
@@ -65,13 +78,13 @@ class CarryLoss(torch.autograd.Function):
     """Passes x through. When its gradient arrives, `loss` gets the gradient `factor`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, factor: Tensor) -> Tensor:
-        ctx.factor = factor
+    def forward(ctx: Any, x: Tensor, loss: Tensor, factor: Tensor, is_set: bool) -> Tensor:
+        ctx.factor, ctx.is_set = factor, is_set
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, read_factor_op(ctx.factor, grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return grad, read_factor_op(ctx.factor, grad, ctx.is_set), None, None
 
 
 class ShareFactor(torch.autograd.Function):
@@ -79,11 +92,11 @@ class ShareFactor(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *factors: Tensor) -> Tensor:
-        ctx.factors = factors
+        ctx.factors, ctx.compiled = factors, torch.compiler.is_compiling()
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for factor in ctx.factors:
-            write_factor_op(factor, grad.reshape(()).to(factor.device))
+            write_factor_op(factor, grad.reshape(()).to(factor.device), ctx.compiled)
         return grad, *(None for _ in ctx.factors)

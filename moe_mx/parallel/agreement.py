@@ -1,16 +1,44 @@
-"""Errors that every rank raises together. A rank that raised alone would leave the others waiting in a collective."""
+"""How ranks agree on values and on errors. A rank that raised alone would leave the others waiting in a collective."""
 
 import contextlib
+import datetime
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
+PATIENCE = datetime.timedelta(hours=24)
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the world's group
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def host_group(use: str) -> dist.ProcessGroup | None:
+    """All ranks, in a group that needs no GPU and outwaits a slow disk. Every rank calls it. Each use has its own."""
+    if not is_distributed():
+        return None
+    groups = _host_groups.setdefault(dist.group.WORLD, {})
+    if use not in groups:
+        groups[use] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return groups[use]
+
+
+def devices_of(group: dist.ProcessGroup) -> tuple[str, ...]:
+    """The types of device whose tensors the group takes."""
+    return tuple(pair.partition(":")[0] for pair in dist.get_backend_config(group).split(","))
+
+
+def summed(x: Tensor, group: dist.ProcessGroup, devices: tuple[str, ...]) -> Tensor:
+    """The sum over the ranks: on x's device if that is among the group's `devices`. The CPU is not among NCCL's."""
+    total = x.clone() if x.device.type in devices else x.to(devices[0])
+    dist.all_reduce(total, group=group)
+    return total
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> dict[int, T]:

@@ -8,6 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_mx.parallel.agreement import devices_of, summed
+from moe_mx.torch_internals import multiply_each, norm_of_each
+
 
 @torch.no_grad()
 def clip_grad_norm_(
@@ -22,7 +25,7 @@ def clip_grad_norm_(
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm is {max_norm!r}, but must be above 0")
-    by_groups: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = defaultdict(list)
+    by_groups: dict[tuple[torch.device, tuple[dist.ProcessGroup, ...]], list[Tensor]] = defaultdict(list)
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for parameter in parameters:
         grad = parameter.grad
@@ -30,22 +33,23 @@ def clip_grad_norm_(
             if any(placement.is_partial() for placement in grad.placements):
                 raise ValueError(f"a gradient has the placements {grad.placements}, but must be reduced first")
             dims = (dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate())
-            by_groups[tuple(map(grad.device_mesh.get_group, dims))].append(grad.to_local())
+            local = grad.to_local()
+            by_groups[local.device, tuple(map(grad.device_mesh.get_group, dims))].append(local)
         elif grad is not None:
-            by_groups[()].append(grad)
+            by_groups[grad.device, ()].append(grad)
 
     # A stage without gradients still takes part in the sum.
     squares = [] if by_groups else [torch.zeros((), device=parameters[0].device if parameters else None)]
-    for groups, grads in by_groups.items():
-        square = torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
+    for (_, groups), grads in by_groups.items():
+        square = torch.stack(norm_of_each(grads)).square().sum()
         for group in groups:
-            dist.all_reduce(square, group=group)
+            square = summed(square, group, devices_of(group))
         squares.append(square)
-    total = torch.stack(squares).sum()
+    total = torch.stack([square.to(squares[0].device) for square in squares]).sum()
     if stages is not None:
-        dist.all_reduce(total, group=stages)
+        total = summed(total, stages, devices_of(stages))
     norm = total.sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for grads in by_groups.values():
-        torch._foreach_mul_(grads, factor)
+    for (device, _), grads in by_groups.items():
+        multiply_each(grads, factor.to(device))
     return norm

@@ -61,6 +61,7 @@ class Layout:
             raise RuntimeError("Layout needs a process group: call torch.distributed.init_process_group first")
         if mesh is not None:
             check_mesh(mesh)
+            select_device(mesh.device_type)
         elif isinstance(device_type, str):
             select_device(device_type)
         else:

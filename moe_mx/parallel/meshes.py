@@ -4,15 +4,35 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_mx.parallel.agreement import gather
+from moe_mx.parallel.agreement import gather, host_group
+
+SET_DEVICE = "call torch.cuda.set_device with this rank's own GPU first, since NCCL's collectives run on that one"
 
 
 def select_device(device_type: str) -> None:
     """As a DeviceMesh would, but before the first collective, which would otherwise run on GPU 0 on every rank."""
-    if device_type == "cuda" and torch.cuda.is_available() and not torch.cuda.is_initialized():
+    if device_type != "cuda" or not torch.cuda.is_available():
+        return
+    if not torch.cuda.is_initialized():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count())
+    if dist.get_backend() != "gloo":  # whose ranks may share a GPU
+        gpu = torch.cuda.current_device()
+        owners: dict[str, int] = {}
+        for rank, uuid in gather(str(torch.cuda.get_device_properties(gpu).uuid), host_group("devices")).items():
+            if owners.setdefault(uuid, rank) != rank:
+                raise RuntimeError(f"ranks {owners[uuid]} and {rank} have the same current GPU: {SET_DEVICE}")
+
+
+def check_current_gpu(module: object) -> None:
+    """It raises on its own rank alone, as any collective would run on the wrong GPU."""
+    parameters = module.parameters() if isinstance(module, nn.Module) else ()
+    if (gpus := {p.device.index for p in parameters if p.is_cuda}) and torch.cuda.current_device() not in gpus:
+        raise RuntimeError(
+            f"module is on GPU {min(gpus)}, but the current one is {torch.cuda.current_device()}: {SET_DEVICE}"
+        )
 
 
 def check_mesh(mesh: object) -> None:

@@ -15,11 +15,11 @@ from moe_mx.kernels.activations import Activation
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.router import Router
 from moe_mx.parallel.agreement import check_same, gather, together
-from moe_mx.parallel.balance import pool_balance
+from moe_mx.parallel.balance import RankPool, join
 from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.parallel.finding import described_mlp, routed_experts
 from moe_mx.parallel.forward import ShardedForward, exchange_obstacle
-from moe_mx.parallel.meshes import check_mesh, group_of
+from moe_mx.parallel.meshes import check_current_gpu, check_mesh, group_of
 from moe_mx.parallel.parameters import broken_tie, shard_parameters
 from moe_mx.parallel.plan import Placement
 
@@ -88,6 +88,7 @@ def expert_parallel(
         ranks must then pass equally many tokens. A token that does not fit gets NaN: see `capacity_needed`.
     """
     group = _group_of(mesh, split_width)
+    check_current_gpu(module)
     width = mesh.size(mesh.ndim - 1) if split_width else 1
     owners = mesh.size() // width
     with together(ValueError, group):
@@ -105,7 +106,7 @@ def expert_parallel(
         shard_parameters(experts, mesh, split_width)
         needed = torch.zeros((), dtype=torch.float32, device=mesh.device_type)
         vars(experts)["forward"] = ShardedForward(experts, placement, wire, capacity, number, needed)
-    pool_balance(module, group)
+    join(module, RankPool(group, chosen=mesh.size() == dist.get_world_size()))
     # On a smaller mesh the experts have replicas, whose gradients only `Layout.ddp` averages.
     if mesh.size() == dist.get_world_size():
         hide_from_ddp(module, sharded_parameters(module))

@@ -109,7 +109,11 @@ def start_ranks(device_type: str) -> Iterator[Ranks]:
     gpus = torch.cuda.device_count() if device_type != "cpu" and torch.cuda.is_available() else 0
     if device_type == "cuda" and not gpus:
         raise UsageError("--device is cuda, but torch finds no GPU")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
+    device = (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", os.environ.get("RANK", 0))) % gpus)
+        if gpus
+        else torch.device("cpu")
+    )
     if gpus:
         torch.cuda.set_device(device)
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_mx.config import Config
-from moe_mx.nn.balancer import default_rate
+from moe_mx.nn.balancer import set_router_loss_factor
 from moe_mx.nn.baseline import Bf16Experts
 from moe_mx.nn.moe import MoE
 from moe_mx.recipes.run.loss import head_loss
@@ -53,7 +53,6 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
         self.attention = Attention(shape)
         self.moe_norm = nn.RMSNorm(shape.hidden_size, NORM_EPS)
-        rate = shape.balance_rate or default_rate(shape.balance)
         self.moe = MoE(
             shape.hidden_size,
             shape.intermediate_size,
@@ -67,12 +66,12 @@ class Block(nn.Module):
             top_groups=shape.top_groups or None,
             routed_scale=shape.routed_scale,
             router_bias=shape.router_bias,
-            # Each micro-batch adds an auxiliary loss's gradient at full weight, while the bias moves once a step.
-            balance_rate=rate / micro_batches if shape.balance == "loss" else rate,
+            balance_rate=shape.balance_rate or None,
             balance_over=shape.balance_over,
-            sequence_loss_rate=shape.sequence_loss_rate / micro_batches,
-            z_loss_rate=shape.z_loss_rate / micro_batches,
+            sequence_loss_rate=shape.sequence_loss_rate,
+            z_loss_rate=shape.z_loss_rate,
         )
+        set_router_loss_factor(self.moe, 1 / micro_batches)
         # Changing the class draws no random numbers, so both precisions start from the same weights.
         for experts in (self.moe.experts, self.moe.shared_expert):
             if config is None and experts is not None:

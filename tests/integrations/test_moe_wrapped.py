@@ -19,6 +19,7 @@ def problem():
 
 
 def step(layer, x, dy):
+    moe_mx.set_router_loss_factor(layer, 1)
     return *run_moe(layer, x, dy), layer.losses()["z"], layer.update_balance(), layer.state_dict()["router.bias"]
 
 

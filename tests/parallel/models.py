@@ -22,6 +22,7 @@ class Model(nn.Module):
             moe_mx.MoE(HIDDEN, 64, count, 2, config=config, shared_intermediate_size=shared, **options)
             for count, shared in zip(experts, (0, 32), strict=True)
         )
+        moe_mx.set_router_loss_factor(self, 1)
 
     def forward(self, x):
         x = self.stem(x)

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 
 import moe_mx
@@ -51,6 +52,7 @@ def test_a_copy_with_sharded_experts_trains_its_own_weights():
 @on_ranks
 def test_fsdp1_with_bfloat16_buffers_keeps_the_bias_exact():
     layer, x, dy = moe_problem(40, "cpu", dtype=torch.float32, balance="bias")
+    parallel.pool_balance(layer)
     layer.router.bias.copy_(torch.tensor([2.0, 2.003, 0.1003, 0]))
     policy = MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16)
     model = FullyShardedDataParallel(layer, mixed_precision=policy, device_id=torch.device("cpu"))
@@ -58,3 +60,29 @@ def test_fsdp1_with_bfloat16_buffers_keeps_the_bias_exact():
         model(x).backward(dy.bfloat16())
         layer.update_balance()
     torch.testing.assert_close(layer.router.bias, torch.tensor([1.99, 1.993, 0.1103, 0.01]))
+
+
+@on_ranks
+def test_biases_move_only_once_their_copies_are_known():
+    def trained(layer):
+        layer(x).sum().backward()
+        return layer
+
+    def assert_refused(layer):
+        with pytest.raises(RuntimeError, match="pool_balance"):
+            trained(layer).update_balance()
+        assert layer.load().sum() == 40 and not layer.router.bias.any()
+
+    layer, pooled, lone, chosen = (moe_mx.MoE(64, 32, 4, 2, balance="bias") for _ in range(4))
+    x, own = torch.randn(2, 20, 64)[dist.get_rank()], init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "ep"))["ep"]
+    assert_refused(copy.deepcopy(layer))
+    assert_refused(moe_mx.expert_parallel(layer, own))  # whose mesh leaves out the other copy
+    parallel.pool_balance(pooled)
+    assert_refused(pickle.loads(pickle.dumps(pooled)))
+    parallel.pool_balance(chosen)
+    for each in (pooled, moe_mx.expert_parallel(chosen, own)):
+        assert trained(each).update_balance().sum() == 80 and each.router.bias.any()
+        parallel.check_same("the bias", {"bias": each.router.bias.tolist()})
+    parallel.pool_balance(lone, alone=True)
+    for each in (lone, moe_mx.MoE(64, 32, 4, 2)):
+        assert trained(each).update_balance().sum() == 40

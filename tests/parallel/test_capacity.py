@@ -66,6 +66,7 @@ def test_it_gives_the_bits_of_the_exact_exchange(ranks, device, group):
 @on_ranks
 def test_a_layer_compiles_as_one_graph(ranks, device, group, backend):
     layer = moe_mx.MoE(64, 32, 8, 2, shared_intermediate_size=32, balance="loss", device=device)
+    moe_mx.set_router_loss_factor(layer, 1)
     exact, fixed = both(layer, world_mesh(device), 2.0)
     compiled = torch.compile(lambda x: checkpoint(fixed, x, use_reentrant=False), fullgraph=True, backend=backend)
     torch.manual_seed(1 + dist.get_rank())
@@ -159,6 +160,7 @@ def test_mistakes():
 @on_ranks
 def test_a_step_has_no_host_sync_and_replays_in_a_cuda_graph(ranks, device, group):
     layer = moe_mx.MoE(256, 128, 8, 2, shared_intermediate_size=128, balance="loss", device=device).bfloat16()
+    moe_mx.set_router_loss_factor(layer, 1)
     exact, fixed = both(layer, world_mesh(device), 1.5)
     x, dy = torch.randn(2, 500, 256, device=device, dtype=torch.bfloat16)
     side = torch.cuda.Stream()

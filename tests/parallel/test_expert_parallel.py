@@ -262,6 +262,7 @@ def test_the_shared_expert_runs_while_tokens_travel(capacity):
 def test_one_host_sync_a_layer(ranks, device, group):
     for config, chunks in ((Config(), 1), (Config(), 2), (Config(wgrad="high"), 1)):
         layer = moe_mx.MoE(256, 128, 8, 2, config=config, balance="loss", device=device, dtype=torch.bfloat16)
+        moe_mx.set_router_loss_factor(layer, 1)
         moe_mx.expert_parallel(layer, world_mesh(device), chunks=chunks)
         x = torch.randn(500, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
         layer(x).sum().backward()

@@ -1,8 +1,11 @@
 """Checkpoints of many ranks."""
 
+import datetime
 import json
 import os
 import signal
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -123,3 +126,56 @@ def test_pipeline_stages(tmp_path):
     assert torch.equal(step(other, other_optimizer), step(part, optimizer))
     with pytest.raises(checkpoint.CheckpointError, match=r"stage1\.weight is \[4, 4\] there and missing here"):
         checkpoint.load(tmp_path, {} if rank else named)
+
+
+def save_what_differs(folder):
+    def start(seed):
+        torch.manual_seed(seed)
+        model = nn.BatchNorm1d(4)
+        optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
+        model(torch.randn(8, 4)).square().sum(0).sqrt().backward(torch.randn(4))
+        optimizer.step()
+        table = torch.ones(64, 64)
+        table[1, 1] = seed
+        own = {"random": torch.get_rng_state(), "cursor": torch.tensor(seed), "table": table}
+        own["queue"] = torch.full((dist.get_rank(),), seed)
+        return (
+            [model, own],
+            optimizer,
+            [model.running_mean, optimizer.state[model.weight]["momentum_buffer"], *own.values()],
+        )
+
+    for background in (False, True):
+        (saved, optimizer, expected), (other, other_optimizer, _) = start(dist.get_rank() + 2), start(9)
+        checkpoint.save(folder, saved, optimizer, background=background)
+        checkpoint.load(folder, other, other_optimizer)
+        momentum = other_optimizer.state[other[0].weight]["momentum_buffer"]
+        assert all(map(torch.equal, [other[0].running_mean, momentum, *other[1].values()], expected))
+    if not dist.get_rank():
+        torch.save(expected[0], folder / "first.pt")
+
+
+def test_each_rank_gets_back_its_own_plain_tensors(tmp_path):
+    launch(save_what_differs, 2, folder=tmp_path)
+    model = nn.BatchNorm1d(4)
+    with pytest.raises(checkpoint.CheckpointError, match=r"cursor differed between the 2 ranks.*leave it out"):
+        checkpoint.load(tmp_path, {"cursor": torch.tensor(0)})
+    with pytest.warns(UserWarning, match="differed between the 2 ranks.*the first one's"):
+        checkpoint.load(tmp_path, model)
+    assert torch.equal(model.running_mean, torch.load(tmp_path / "first.pt"))
+
+
+@on_ranks
+def test_a_slow_disk_outlasts_the_default_groups_timeout(tmp_path):
+    def slow(path, *arguments):
+        time.sleep(1.5 * dist.get_rank())
+        write(path, *arguments)
+
+    tensors, write = {f"of {dist.get_rank()}": torch.ones(2)}, storage.write_file
+    checkpoint.save(tmp_path, tensors)
+    set_timeout = dist.distributed_c10d._set_pg_timeout
+    set_timeout(datetime.timedelta(seconds=0.5))
+    with mock.patch.object(storage, "write_file", slow):
+        checkpoint.save(tmp_path, tensors, extra={"step": 2})
+    set_timeout(datetime.timedelta(minutes=10))
+    assert checkpoint.load(tmp_path, tensors) == {"step": 2}

@@ -39,7 +39,9 @@ def assert_as_released(name, results, tolerance=LAYER_TOLERANCE):
 def test_the_documented_calls_run(tmp_path):
     for package in ("transformers", "megatron.core"):
         pytest.importorskip(package)
-    done = python(STORED / "documented_calls.py", cwd=tmp_path, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
+    program, old = (STORED / "documented_calls.py").read_text(), "layer(torch.randn(4, 32, 256)).square().mean()"
+    (tmp_path / "upgraded.py").write_text(program.replace(old, f"moe_mx.add_router_losses({old}, layer)"))
+    done = python(tmp_path / "upgraded.py", cwd=tmp_path, CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
     assert "3 converted, 0 skipped" in done.stdout and (tmp_path / "model.safetensors").exists()
 
 
@@ -69,6 +71,8 @@ def test_a_pickled_layer_gives_its_results_and_can_be_stored_again(name):
     again.load_state_dict(layer.state_dict())
     assert repr(again) == repr(layer)
     for module in (layer, again):
+        if name == "moe_loss":
+            moe_mx.set_router_loss_factor(module, 1)
         assert_as_released(name, uses.run_module(module, name.endswith("experts")))
         assert not name.startswith("moe") or module.update_balance().sum() == 48 * 2
 

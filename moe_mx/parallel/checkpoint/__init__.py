@@ -15,16 +15,26 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from moe_mx.files import replacing
-from moe_mx.parallel.agreement import gather, is_distributed, together
+from moe_mx.parallel.agreement import gather, host_group, is_distributed, together
 from moe_mx.parallel.checkpoint import background as in_background
-from moe_mx.parallel.checkpoint import optimizer_state
+from moe_mx.parallel.checkpoint import optimizer_state, per_rank
 from moe_mx.parallel.checkpoint.background import BackgroundSave
 from moe_mx.parallel.checkpoint.folder import Replacement, completed_shards, read_index
 from moe_mx.parallel.checkpoint.index import INDEX, CheckpointError, Index
 from moe_mx.parallel.checkpoint.optimizer_state import Optimizers
-from moe_mx.parallel.checkpoint.pieces import Held, Model, held, named_tensors, on_host, plain_tensors, sample_weights
+from moe_mx.parallel.checkpoint.pieces import (
+    Held,
+    Model,
+    held,
+    named_tensors,
+    names_in_dicts,
+    on_host,
+    plain_tensors,
+    sample_weights,
+)
 from moe_mx.parallel.checkpoint.planners import LoadPieces, SavePieces
 from moe_mx.parallel.checkpoint.storage import Writer, check_files, read_pieces, write_file
 
@@ -60,21 +70,24 @@ def save(
         process group ends. The next `save` or `load` waits too.
     """
     in_background.finish()
-    with together(CheckpointError):
+    group = host_group("checkpoints")  # which also keeps a background save's collectives apart from training's
+    with together(CheckpointError, group):
         named = named_tensors(model)
         state, settings = optimizer_state.flatten(optimizer_state.listed(optimizer), named)
         named = plain_tensors(named)
-        pieces = _pieces(named, state)
+        tensors = _stored_names(named) | state
+        pieces, plain = _pieces(tensors), [name for name, x in tensors.items() if not isinstance(x, DTensor)]
         if background:
             pieces = {name: on_host(tensor) for name, tensor in pieces.items()}
         samples = sample_weights(named) if is_distributed() else {}
         planner = SavePieces(pieces, _as_stored("optimizer", settings), samples)
         writer = Writer(Replacement(Path(folder).absolute()), _as_stored("extra", dict(extra or {})))
 
-    def write(group: dist.ProcessGroup | None) -> None:
+    def write() -> None:
         try:
             with _failing_as(f"cannot save to {folder}"):
                 if is_distributed():
+                    per_rank.rename_own(pieces, plain, group)
                     dcp.save({}, storage_writer=writer, planner=planner, process_group=group)  # the planner has them
                 else:  # `dcp.save` would take these same steps, and warn that there is no process group.
                     plans, metadata = planner.create_global_plan([planner.create_local_plan()])
@@ -85,7 +98,7 @@ def save(
 
     if background:
         return in_background.start(write)
-    write(None)
+    write()
     return None
 
 
@@ -95,19 +108,23 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
     An optimizer may be new. It takes the saved hyperparameters, but keeps its own `fused` and `foreach`.
     """
     in_background.finish()
-    with together(CheckpointError):
+    group = host_group("checkpoints")
+    with together(CheckpointError, group):
         index, named, optimizers = read_index(Path(folder)), named_tensors(model), optimizer_state.listed(optimizer)
-        shapes = {name: list(held(name, tensor).shape) for name, tensor in plain_tensors(named).items()}
+        parts = plain_tensors(named)
+        shapes = {name: list(held(name, tensor).shape) for name, tensor in parts.items()}
+        sources = per_rank.use_own(index, _stored_names(parts), [MODEL + name for name in names_in_dicts(model)])
     saved = {name.removeprefix(MODEL): list(t.size) for name, t in index.tensors.items() if name.startswith(MODEL)}
     # Another pipeline stage may hold what this rank lacks.
-    unclaimed = set.intersection(*gather(saved.keys() - shapes).values())
-    with together(CheckpointError):
+    unclaimed = set.intersection(*gather(saved.keys() - shapes, group).values())
+    unclaimed -= {name.removeprefix(MODEL) for name in per_rank.differing(index)}
+    with together(CheckpointError, group):
         _check_fit(shapes, {name: shape for name, shape in saved.items() if name in shapes or name in unclaimed}, index)
         prepared = [optimizer_state.prepare(each, named, index) for each in optimizers]
         check_files(index, *((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
-    with together(CheckpointError):
-        state = {key: tensor for tensors, _ in prepared for key, tensor in tensors.items()}
-        _read(index, _pieces(plain_tensors(named), state))
+    with together(CheckpointError, group):
+        tensors = _stored_names(parts) | {key: tensor for state, _ in prepared for key, tensor in state.items()}
+        _read(index, _pieces({sources.get(name, name): tensor for name, tensor in tensors.items()}))
     for each, (_, restored) in zip(optimizers, prepared, strict=True):
         each.load_state_dict(restored)
     return index.extra
@@ -132,7 +149,7 @@ def export(folder: StrPath, file: StrPath) -> None:
         for name, stored in index.tensors.items()
         if name.startswith(MODEL)
     }
-    _read(index, _pieces(named, {}))
+    _read(index, _pieces(_stored_names(named)))
     try:
         with replacing(file) as draft:
             write_file(draft, named, {"format": "pt"})
@@ -148,8 +165,11 @@ def _as_stored(name: str, values: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"{name} holds a value that cannot be saved: {error}") from error
 
 
-def _pieces(named: dict[str, Tensor], state: dict[str, Tensor]) -> dict[str, Held]:
-    tensors = {MODEL + name: tensor for name, tensor in named.items()} | state
+def _stored_names(named: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {MODEL + name: tensor for name, tensor in named.items()}
+
+
+def _pieces(tensors: dict[str, Tensor]) -> dict[str, Held]:
     return {name: held(name, tensor) for name, tensor in tensors.items()}
 
 

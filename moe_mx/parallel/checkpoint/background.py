@@ -1,13 +1,7 @@
 """Saves that a thread writes while training goes on. A process has one at a time."""
 
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
-import torch.distributed as dist
-
-from moe_mx.parallel.agreement import is_distributed
 
 
 class BackgroundSave:
@@ -31,7 +25,6 @@ class BackgroundSave:
 
 
 _pending: BackgroundSave | None = None
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the world's group
 
 
 def finish() -> None:
@@ -40,15 +33,9 @@ def finish() -> None:
         _pending.wait()
 
 
-def start(write: Callable[[dist.ProcessGroup | None], None]) -> BackgroundSave:
-    """Every rank calls it. `write` gets a group of its own, so that its collectives cannot mix with training's."""
+def start(write: Callable[[], None]) -> BackgroundSave:
     global _pending
-    group = None
-    if is_distributed():
-        if (world := dist.group.WORLD) not in _groups:
-            _groups[world] = dist.new_group(backend="gloo")
-        group = _groups[world]
     thread = ThreadPoolExecutor(1, "moe_mx checkpoint")
-    _pending = BackgroundSave(thread.submit(write, group))
+    _pending = BackgroundSave(thread.submit(write))
     thread.shutdown(wait=False)
     return _pending

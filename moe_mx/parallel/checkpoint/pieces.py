@@ -38,6 +38,12 @@ def plain_tensors(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: part for name, tensor in named.items() for key, part in stored_form(name, tensor).items()}
 
 
+def names_in_dicts(model: Model) -> list[str]:
+    """Those of the tensors that are given by name, and not as part of a module."""
+    parts = model if isinstance(model, list | tuple) else [model]
+    return list(named_tensors([part for part in parts if isinstance(part, Mapping)]))
+
+
 def _state(part: object) -> Mapping[str, object]:
     while isinstance(inner := getattr(part, "_orig_mod", None), nn.Module):
         part = inner
@@ -98,7 +104,7 @@ def sample_weights(named: Mapping[str, Tensor]) -> Samples:
 
 
 def check_replicas(of_ranks: Sequence[Samples]) -> None:
-    """One rank writes a piece that many hold, so they must hold the same, but for rounding."""
+    """Weights that differ by more than rounding are no replicas, and could not be loaded at another world size."""
     first: dict[tuple[str, torch.Size], int] = {}
     for rank, samples in enumerate(of_ranks):
         for key, (shape, values) in samples.items():
