@@ -1,14 +1,15 @@
-"""Files of records: JSON Lines, JSON arrays, CSV and parquet."""
+"""Files of records: JSON Lines, JSON arrays, tables and parquet."""
 
 import contextlib
-import csv
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from moe_mx.errors import UsageError
-from moe_mx.recipes.data.text import PIECE, open_text, suffix_of
+from moe_mx.recipes.data.schemas import check_unique, is_message, makes_a_record, plain_key
+from moe_mx.recipes.data.tables import read_csv, read_tsv
+from moe_mx.recipes.data.text import PIECE, lines, open_text
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file, such as "line 3"
 
@@ -19,56 +20,59 @@ UNREAD = {
 }
 
 
-def holds_records(path: Path) -> bool:
-    if way_out := UNREAD.get(suffix := suffix_of(path)):
+def reader_of(path: Path) -> Callable[[Path], Records] | None:
+    """None for plain text. Notepad and browsers add .txt to a name, and `split` leaves a file with no suffix."""
+    name = path.name.lower().removesuffix(".gz")
+    if way_out := UNREAD.get(suffix := Path(name).suffix):
         raise UsageError(f"{path} cannot be read as {suffix}; {way_out}")
-    return suffix in READERS
+    return READERS.get(Path(name.removesuffix(".txt")).suffix) or (_json if _starts_with_a_record(path) else None)
 
 
-def read_records(path: Path) -> Records:
-    return READERS[suffix_of(path)](path)
+def _starts_with_a_record(path: Path) -> bool:
+    with open_text(path) as file:
+        start = file.read(PIECE).lstrip("[ \t\n")
+    with contextlib.suppress(ValueError, RecursionError):
+        first, _ = json.JSONDecoder().raw_decode(start)
+        return isinstance(first, dict) and (is_message(first) or makes_a_record({*map(plain_key, first)}))
+    return False
 
 
 def _json(path: Path) -> Records:
     """Either suffix is used for either layout: the datasets library writes JSON Lines into .json."""
     with open_text(path) as file:
-        is_array = file.read(PIECE).lstrip().startswith("[")
-    with open_text(path) as file:
-        if is_array:
-            yield from ((f"record {number}", record) for number, record in enumerate(_parse(file.read(), path), 1))
-        else:
-            yield from ((f"line {n}", _parse(line.rstrip(), path, n)) for n, line in enumerate(file, 1) if line.strip())
+        filled = ((number, line) for number, line in enumerate(lines(file), 1) if line.strip())
+        for before, (number, line) in enumerate(filled):
+            try:
+                value = _parse(line.rstrip(), path, number)
+            except UsageError:
+                if before or not line.lstrip().startswith("["):
+                    raise
+                value = _parse(line + file.read(), path, number)
+            if isinstance(value, list) and not (value and is_message(value[0])):
+                place = f"line {number}, " * bool(before)
+                yield from ((f"{place}record {n}", record) for n, record in enumerate(value, 1))
+            else:
+                yield f"line {number}", value
 
 
-def _parse(text: str, path: Path, line: int = 0) -> Any:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        check_unique(key for key, _ in pairs)
+    return result
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         raise UsageError(
-            f"{path}, line {line or error.lineno} is not JSON ({error.msg}, column {error.colno}); the file must hold "
-            "an object on each line, or one array of objects. To train on it as text, name it .txt"
+            f"{path}, line {line + error.lineno - 1} is not JSON ({error.msg}, column {error.colno}); the file must "
+            "hold a record on each line, or one array of records. To train on it as text, make .txt its only suffix"
         ) from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}{f', line {line}' * bool(line)} is too long or nested too deeply: {error}") from None
-
-
-def _table(path: Path) -> Records:
-    with open_text(path) as file, contextlib.ExitStack() as stack:
-        stack.callback(csv.field_size_limit, csv.field_size_limit(2**31 - 1))  # It is the whole process's.
-        header = next((line for line in file if line.strip()), "")
-        file.seek(0)
-        # Spreadsheets write semicolons where the comma is the decimal sign.
-        delimiter = "\t" if suffix_of(path) == ".tsv" else max(",;\t", key=header.count)
-        rows = csv.reader(file, delimiter=delimiter, strict=True)
-        filled = (row for row in rows if any(cell.strip() for cell in row))
-        try:
-            names = [name.strip().lower() for name in next(filled, [])]
-            for row in filled:
-                if len(row) != len(names):
-                    raise csv.Error(f"it has {len(row)} cells, but the header, {names}, has {len(names)}")
-                yield f"line {rows.line_num}", dict(zip(names, row, strict=True))
-        except csv.Error as error:
-            raise UsageError(f"{path}, line {rows.line_num}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}, line {line} is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"{path}, line {line}: {error}") from None
 
 
 def _parquet(path: Path) -> Records:
@@ -78,9 +82,11 @@ def _parquet(path: Path) -> Records:
         raise UsageError(f"reading {path} needs pyarrow: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            check_unique(file.schema_arrow.names)
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            yield from ((f"row {number}", _without_nulls(row)) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
+            for number, row in enumerate(rows, 1):
+                yield f"row {number}", {key: _without_nulls(value) for key, value in row.items()}
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 
@@ -92,10 +98,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 READERS: dict[str, Callable[[Path], Records]] = {
-    ".csv": _table,
-    ".json": _json,
-    ".jsonl": _json,
-    ".ndjson": _json,
+    **dict.fromkeys((".json", ".jsonl", ".jsonlines", ".ndjson"), _json),
+    ".csv": read_csv,
     ".parquet": _parquet,
-    ".tsv": _table,
+    ".tsv": read_tsv,
 }

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
 import sysconfig
@@ -17,20 +18,28 @@ PIECE = 1 << 20  # characters held in memory at a time
 NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages"}
 
 
-def suffix_of(path: Path) -> str:
-    """What says how to read a file: its suffix in lower case, or the one before .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+@contextlib.contextmanager
+def _decoding(path: Path, errors: str) -> Iterator[TextIO]:
+    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as raw:
+        yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors)
+
+
+def _first_bad_line(path: Path) -> int:
+    with _decoding(path, "ignore") as a, _decoding(path, "replace") as b:
+        return next((n for n, (x, y) in enumerate(itertools.zip_longest(a, b), 1) if x != y), 1)
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Opens UTF-8, UTF-16 or UTF-32, with or without a BOM or gzip. Every kind of line end reads as a newline."""
-    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rb") as raw:
-            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text ({error}); save it as UTF-8") from None
+        with _decoding(path, "strict") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{path}, line {_first_bad_line(path)} is not UTF-8 or UTF-16 text ({error.reason}); save it as UTF-8"
+        ) from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to read") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -49,6 +58,11 @@ def pieces(path: Path) -> Iterator[str]:
             yield piece
         if last != "\n":
             yield "\n"
+
+
+def lines(file: TextIO) -> Iterator[str]:
+    """Where files were joined, the BOM of each is left at the start of a line."""
+    return (line.removeprefix("\ufeff") for line in file)
 
 
 def _walk(folder: Path, enter: Callable[[Path], bool]) -> list[Path]:

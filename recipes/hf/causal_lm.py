@@ -1,5 +1,6 @@
 """Running a transformers model on a batch: its loss, conversations that share a sequence, and its experts' loads."""
 
+import sys
 from typing import Any
 
 import torch
@@ -15,21 +16,45 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 PROBE, FIRST = 256, 3
 
 
-def batch_loss(model: Any, batch: Batch, packing: str | None) -> Tensor:
-    """packing: from `packing_method`, or None if a sequence holds one conversation at most."""
-    if batch.positions is None:
-        inputs = {}
-    elif packing is None:
-        inputs = {"attention_mask": (batch.positions >= 0).long()}
-    else:
-        inputs = _packed_inputs(model, batch.positions.clamp(min=0), packing)
-    outputs = model(input_ids=batch.inputs, use_cache=False, **inputs)
-    return logits_loss(outputs.logits, batch.targets) + batch.count() * _balancing(model, outputs)
+class BatchLoss:
+    """The loss of a batch, summed over its targets. Make it from the plain model, and call it with what wraps that.
+
+    packing: from `packing_method`, or None if a sequence holds one conversation at most.
+    """
+
+    def __init__(self, model: Any, packing: str | None) -> None:
+        self.packing, self.counter = packing, LoadCounter(model)
+        self.config, self.balancing_loss = model.config.get_text_config(), _balancing_loss_of(model)
+        self.top_k = getattr(model, "num_experts_per_tok", None) or getattr(self.config, "num_experts_per_tok", None)
+
+    def __call__(self, model: Any, batch: Batch) -> Tensor:
+        inputs: dict[str, Any] = {}
+        self.counter.real = real = None if batch.positions is None else (batch.positions >= 0).long()
+        if batch.positions is not None:
+            packing, positions = self.packing, batch.positions.clamp(min=0)
+            inputs = _packed_inputs(model, positions, packing) if packing else {"attention_mask": real}
+        outputs = model(input_ids=batch.inputs, use_cache=False, **inputs)
+        loss, balancing = logits_loss(outputs.logits, batch.targets), getattr(outputs, "aux_loss", None)
+        if not isinstance(balancing, Tensor):
+            return loss
+        if self.packing:  # A model that is given a mask of the padding no longer keeps conversations apart.
+            experts = outputs.router_logits[0].shape[-1]
+            balancing = self.balancing_loss(outputs.router_logits, experts, self.top_k, real)
+        # Zero, with the gradient of the balancing loss. The logged loss stays pure.
+        zero = balancing.float() - balancing.float().detach()
+        return loss + batch.count() * getattr(self.config, "router_aux_loss_coef", 0.0) * zero
+
+
+def _balancing_loss_of(model: Any) -> Any:
+    """The function by which the model's family computes its auxiliary loss."""
+    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
 
 
 def packing_method(model: Any, length: int) -> str:
     """How to tell this model where conversations begin. Each way is tried on it, since a model may ignore either."""
     config = model.config.get_text_config()
+    if _has_aux_loss(config) and not _balancing_loss_of(model):
+        raise UsageError(f"in {config.model_type}, padding would count towards the balancing loss; add --no-packing")
     methods = ["positions"]
     # The auxiliary loss cannot take masks that are made beforehand.
     if set(getattr(config, "layer_types", None) or [""]) <= ATTENTION_LAYERS and not _has_aux_loss(config):
@@ -68,18 +93,10 @@ def _keeps_apart(model: Any, method: str, length: int) -> bool:
         return embedded[0].clone()
 
     with model.get_input_embeddings().register_forward_hook(watch), torch.enable_grad():
-        logits = model(input_ids=positions % 32 + 2, use_cache=False, **_packed_inputs(model, positions, method)).logits
+        tokens = (positions % 32 + 2) % model.config.get_text_config().vocab_size
+        logits = model(input_ids=tokens, use_cache=False, **_packed_inputs(model, positions, method)).logits
         (gradient,) = torch.autograd.grad(logits[0, FIRST:].float().square().sum(), embedded[0])
     return not gradient[0, :FIRST].any()
-
-
-def _balancing(model: Any, outputs: Any) -> Tensor | float:
-    """Zero, with the gradient of the model's auxiliary loss if its config asks for one. The logged loss stays pure."""
-    aux_loss = getattr(outputs, "aux_loss", None)
-    if not isinstance(aux_loss, Tensor):
-        return 0.0
-    aux_loss = aux_loss.float()
-    return getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0) * (aux_loss - aux_loss.detach())
 
 
 class LoadCounter:
@@ -87,6 +104,7 @@ class LoadCounter:
 
     def __init__(self, model: nn.Module) -> None:
         self.counts: dict[nn.Module, Tensor] = {}
+        self.real: Tensor | None = None  # 1 for each token of the batch, and 0 for padding
         for module in model.modules():
             if "has_gate" in vars(module):
                 module.register_forward_pre_hook(self._count, with_kwargs=True)
@@ -94,10 +112,13 @@ class LoadCounter:
     def _count(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ids = args[1] if len(args) > 1 else kwargs.get("top_k_index")
         if module.training and ids is not None:
+            ones = torch.ones_like(ids, dtype=torch.long)
+            if self.real is not None and self.real.numel() == len(ids):
+                ones = self.real.view(-1, 1).expand_as(ids)
             ids = ids.flatten().long()
             # One more, for the id of an unused slot.
             counts = self.counts.setdefault(module, ids.new_zeros(module.num_experts + 1))
-            counts.scatter_add_(0, ids, torch.ones_like(ids))
+            counts.scatter_add_(0, ids, ones.flatten())
 
     def take(self) -> list[Tensor]:
         counts, self.counts = self.counts, {}

@@ -20,7 +20,7 @@ from moe_mx.recipes.data.shards import Shard
 from moe_mx.recipes.data.tokenizer import Answers, Tokenizer
 from moe_mx.recipes.data.tokens import remembered
 from moe_mx.recipes.hf import lora, result, spreading
-from moe_mx.recipes.hf.causal_lm import LoadCounter, batch_loss, packing_method
+from moe_mx.recipes.hf.causal_lm import BatchLoss, packing_method
 from moe_mx.recipes.hf.pretrained import MODEL_FILES, TOKENIZER_FILES, Pretrained, fingerprint
 from moe_mx.recipes.run import folder
 from moe_mx.recipes.run.learner import Task
@@ -63,7 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters beside quantized experts")
     parser.add_argument(
-        "--lora-modules", nargs="+", default=[], metavar="NAME", help="dense layers to adapt too, such as q_proj v_proj"
+        "--lora-modules",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="dense layers to adapt too: q_proj v_proj, or all-linear",
     )
     add_shared_arguments(parser)
 
@@ -100,6 +104,12 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         raise UsageError("training.compile is a setting of train, not of finetune")
     if settings.training.ep > 1 and args.precision == "bf16":
         raise UsageError("--ep shares out converted experts, and --precision bf16 converts none; use --ep 1")
+    length = settings.training.sequence_length
+    if length > (getattr(config, "max_position_embeddings", None) or length):
+        ranks.say(
+            f"note: --sequence-length is {length}, but the model was made for {longest} positions "
+            "(max_position_embeddings); it has never seen the later ones, and a server will not use them"
+        )
     encoder = Answers if args.loss_on == "answers" else Tokenizer
 
     def cut(shards: Sequence[Shard], length: int) -> Sequences:
@@ -111,7 +121,7 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         OPTIONS,
         settings.training,
         settings.mxfp8,
-        encoder(base.tokenizer, fingerprint(base.files(TOKENIZER_FILES)), config.vocab_size),
+        encoder(base.tokenizer, fingerprint(base.files(TOKENIZER_FILES)), config.vocab_size, base.stops, length),
         lambda out: build(args, settings, base, out, ranks),
         cut,
         functools.partial(_inspect, base),
@@ -143,38 +153,39 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     if settings.training.recompute:
         # Later releases of transformers rename it.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    loss = BatchLoss(model, packing)
     if args.lora:
-        model = lora.add_adapters(model, args.lora, args.lora_modules, base.full_name)
+        model = lora.add_adapters(model, args.lora, args.lora_modules, base)
+        ranks.say(lora.summary(model))
     size = sum(p.nbytes for p in model.parameters() if p.requires_grad or not args.lora)
     ranks.first(lambda: result.check_space(out, size))
     masters = MasterWeights(model) if ranks.control is None else None
     if masters is None:
         spreading.spread(model, settings.training.ep, ranks)
-    counter = LoadCounter(model)
 
-    def save(tensors: dict[str, Tensor] | None = None) -> None:
+    def save(stops: Sequence[int], tensors: dict[str, Tensor] | None = None) -> None:
         """tensors: whole ones, if the model's are sharded."""
         if args.lora:
-            return result.save(functools.partial(lora.write_adapter, model, tensors), base, out)
+            return result.save(functools.partial(lora.write_adapter, model, tensors, base), base, stops, out)
         whole = model
         if tensors is not None:
             whole, _ = base.load(ranks.dtype)
             whole.load_state_dict(tensors)
-        result.save(functools.partial(result.write_model, whole, base), base, out)
+        result.save(functools.partial(result.write_model, whole), base, stops, out)
 
-    def finish() -> None:
+    def finish(stops: Sequence[int]) -> None:
         if masters:
-            save()
+            save(stops)
         else:
             trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-            spreading.gather(trained if args.lora else model, out, ranks, save)
+            spreading.gather(trained if args.lora else model, out, ranks, functools.partial(save, stops))
         ranks.say(f"{'adapter' if args.lora else 'model'}: {out}")
 
     return Task(
         model,
         masters,
-        lambda batch: batch_loss(model, batch, packing),
-        lambda: [ranks.sum(load) for load in counter.take()],
+        functools.partial(loss, model),
+        lambda: [ranks.sum(load) for load in loss.counter.take()],
         finish,
     )
 

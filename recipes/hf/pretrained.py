@@ -1,9 +1,12 @@
 """Loading a Hugging Face model and its tokenizer. No pickle is read, and no code of the model's own is run."""
 
 import contextlib
+import copy
 import functools
 import hashlib
+import json
 import re
+import string
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,7 +31,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.*",
 )
-MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+GENERATION = "generation_config.json"
+MODEL_FILES = ("config.json", GENERATION, "model*.safetensors", "model.safetensors.index.json")
 
 
 class Pretrained:
@@ -44,19 +48,36 @@ class Pretrained:
         self.quantized = bool(getattr(self.config, "quantization_config", None))
         with self._loading("tokenizer") as transformers:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if not self.tokenizer("some text", add_special_tokens=False)["input_ids"]:
+        if not self.tokenizer(string.printable, add_special_tokens=False)["input_ids"]:
             raise UsageError(f"--model {name} has no tokenizer; save one into its folder")
+        with self._loading("generation config") as transformers:
+            file = transformers.utils.cached_file(name, GENERATION, _raise_exceptions_for_missing_entries=False)
+            made = transformers.GenerationConfig.from_model_config(self.config).to_json_string() if not file else ""
+            self.generation: bytes = Path(file).read_bytes() if file else made.encode()
+            ends = json.loads(self.generation).get("eos_token_id")
+        self.stops: list[int] = [] if ends is None else [ends] if isinstance(ends, int) else ends  # of generation
 
     def files(self, patterns: Sequence[str]) -> list[Path]:
         """Of a model on the Hub, only those that have been downloaded."""
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
+
+    def outlines(self) -> list[Any]:
+        """The model on the meta device. If it has towers, then also its text model, where transformers has one."""
+        with self._loading("config") as transformers, torch.device("meta"):
+            config, causal = copy.deepcopy(self.config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            text = config.get_text_config()
+            named = (getattr(transformers, name, None) for name in config.architectures or ())
+            whole = [cls(config) for cls in named if text is not config and cls and cls.config_class is type(config)]
+            if whole and type(config) not in causal:
+                return whole[:1]
+            alone = whole or type(text) in causal
+            return [*whole[:1], transformers.AutoModelForCausalLM.from_config(text if alone else config)]
 
     def download(self) -> None:
         if Path(self.name).is_dir():
             return
         with self._loading("weights") as transformers:
             fetch = functools.partial(transformers.utils.cached_file, _raise_exceptions_for_missing_entries=False)
-            fetch(self.name, "generation_config.json")
             if index := fetch(self.name, "model.safetensors.index.json"):
                 transformers.utils.hub.get_checkpoint_shard_files(self.name, index)
             else:

@@ -1,17 +1,18 @@
 """Saving a tuned model into its run's folder, in which it may replace only what the run itself wrote."""
 
 import glob
+import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from moe_mx.errors import UsageError
 from moe_mx.files import sync
-from moe_mx.recipes.hf.pretrained import MODEL_FILES, TOKENIZER_FILES, Pretrained, few
+from moe_mx.recipes.hf.pretrained import GENERATION, MODEL_FILES, TOKENIZER_FILES, Pretrained, few
 from moe_mx.recipes.run import folder
 
-DRAFT, GENERATION = ".model.partial", "generation_config.json"
+DRAFT = ".model.partial"
 MARKERS = ("config.json", "adapter_config.json")  # Without these, a folder does not load.
 # transformers would load these in place of the run's model or together with it, even if the save left them alone.
 IN_THE_WAY = (*MODEL_FILES, *TOKENIZER_FILES, "additional_chat_templates", "adapter_config.json", "adapter_model.*")
@@ -33,24 +34,33 @@ def left_behind(base: Pretrained) -> list[str]:
     return [f"these files beside --model are not copied to the result: {few(others)}"] if others else []
 
 
-def write_model(model: Any, base: Pretrained, draft: Path) -> None:
-    """transformers loads some generation configs that it refuses to save, so the base model's is copied."""
+def write_model(model: Any, draft: Path) -> None:
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
     model.save_pretrained(draft)
     model.generation_config = generation
-    if (base.folder / GENERATION).is_file():
-        shutil.copyfile(base.folder / GENERATION, draft / GENERATION)
-    else:
-        generation.to_json_file(draft / GENERATION)
 
 
-def save(write: Callable[[Path], object], base: Pretrained, out: Path) -> None:
+def _write_generation_config(base: Pretrained, stops: Sequence[int], draft: Path) -> None:
+    """The base model's, which ends at the tokens that ended the answers too. transformers refuses to save some."""
+    is_adapter = (draft / "adapter_config.json").exists()
+    if added := [token for token in stops if token not in base.stops]:
+        settings = json.loads(base.generation) | {"eos_token_id": [*base.stops, *added]}
+        (draft / GENERATION).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        note = f"note: generation now also stops at {', '.join(base.tokenizer.convert_ids_to_tokens(added))}"
+        how = f". moe-mx export keeps that; with PEFT alone, pass eos_token_id={settings['eos_token_id']} to generate"
+        print(note + how * is_adapter)
+    elif not is_adapter:
+        (draft / GENERATION).write_bytes(base.generation)
+
+
+def save(write: Callable[[Path], object], base: Pretrained, stops: Sequence[int], out: Path) -> None:
     """`write` fills a new folder. The config arrives last, so that nothing loads a model which a kill cut short."""
     draft = out / DRAFT
     shutil.rmtree(draft, ignore_errors=True)
     try:
         write(draft)
         base.tokenizer.save_pretrained(draft)
+        _write_generation_config(base, stops, draft)
         for path in draft.iterdir():
             sync(path)
     except Exception as error:  # On a full disk, safetensors raises its own error, and tokenizers a bare Exception.

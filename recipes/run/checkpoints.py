@@ -9,6 +9,13 @@ from moe_mx.parallel import checkpoint
 from moe_mx.recipes.run.folder import CHECKPOINT, EARLIER
 from moe_mx.recipes.run.ranks import Ranks
 
+TRASH = ".checkpoint.partial"
+
+
+def empty_trash(out: Path) -> None:
+    """Removes what is left of a checkpoint if a run was killed while it removed one."""
+    shutil.rmtree(out / TRASH, ignore_errors=True)
+
 
 def latest(out: Path) -> Path | None:
     return next((path for path in (out / CHECKPOINT, *_earlier(out)) if checkpoint.exists(path)), None)
@@ -39,6 +46,5 @@ def _set_aside(out: Path) -> None:
 def _remove(paths: list[Path]) -> None:
     """Each leaves its name first, so that a kill leaves no half of a checkpoint to resume from."""
     for path in paths:
-        trash = path.with_name(".checkpoint.partial")
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
+        empty_trash(path.parent)
+        shutil.rmtree(path.rename(path.with_name(TRASH)))

@@ -11,12 +11,12 @@ import filelock
 from moe_mx.errors import UsageError
 from moe_mx.files import replacing
 from moe_mx.recipes.data.text import open_text
+from moe_mx.recipes.data.tokens import READING
 
 FORMAT = 1
 RUN, METRICS, PLOT, CHECKPOINT, CACHE = "run.json", "metrics.jsonl", "loss.png", "checkpoint", ".cache"
 EARLIER = "checkpoint-step-"  # and the step
 MODEL_CONFIG = "config.json"  # marks a Hugging Face model, which `finetune` saves here
-READING = 2  # the version of the way in which files become tokens
 
 # These may change when a run resumes. Any other setting makes it another run.
 ADJUSTABLE = {
@@ -101,15 +101,15 @@ def earlier_run(out: Path) -> dict[str, Any]:
         run |= {"reading": 1, "finished": settings["training.steps"] if finished else 0}
         if saved or (out / ".model.partial").exists():
             run["model_files"] = sorted(path.name for path in out.iterdir())
-    if run["reading"] not in (1, READING):
+    if run["reading"] not in range(1, READING + 1):
         raise UsageError(f"{out / RUN} has reading {run['reading']!r}, which this release lacks; upgrade moe-mx")
     return run
 
 
 def is_finished(out: Path, run: dict[str, Any], steps: int) -> bool:
-    """A model that has been moved away can be saved again."""
-    weights = (out / name for name in run.get("model_files", ()) if name.endswith(".safetensors"))
-    return run.get("finished") == steps and all(path.exists() for path in weights)
+    """Not if a part of the model is gone, nor if a longer run has begun, which may have replaced it."""
+    parts = (out / name for name in run.get("model_files", ()) if name.endswith((".safetensors", ".json", ".jinja")))
+    return run.get("finished") == steps == run["settings"]["training.steps"] and all(path.exists() for path in parts)
 
 
 def check_continues(out: Path, before: dict[str, Any], settings: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ class Task:
     masters: MasterWeights | None  # None under FSDP2, which keeps its own
     loss: Callable[[Batch], Tensor]  # summed over the batch's targets
     take_loads: Callable[[], list[Tensor]]  # each layer's tokens per expert since the last call
-    finish: Callable[[], None] = lambda: None  # runs after the last step
+    finish: Callable[[Sequence[int]], None] = lambda stops: None  # saves the result, given the tokens that end answers
     flops_per_token: int | None = None
     router_losses: Callable[[], list[dict[str, Tensor]]] = list  # each layer's, in the latest micro-batch
 

@@ -20,10 +20,9 @@ from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.parallel import checkpoint
 from moe_mx.parallel.agreement import check_same
 from moe_mx.recipes.data.corpus import Corpus, Sequences, Stream
-from moe_mx.recipes.data.first_reading import FirstReading
 from moe_mx.recipes.data.shards import Shard
 from moe_mx.recipes.data.sources import Source, prepare
-from moe_mx.recipes.data.tokens import Encoder
+from moe_mx.recipes.data.tokens import READING, Encoder
 from moe_mx.recipes.run import checkpoints, folder
 from moe_mx.recipes.run.learner import Learner, Task, split_batch
 from moe_mx.recipes.run.loop import take_steps
@@ -145,10 +144,10 @@ def _run(recipe: Recipe, settings: dict[str, Any], out: Path, args: argparse.Nam
                 ranks.say(f"Stopped, with a checkpoint in {out}. The same command resumes from it.")
                 return signal
         if last == training.steps:
-            learner.task.finish()
+            learner.task.finish(sources[0].stops)
     ranks.first(lambda: _summarize(out, args.precision))
     if last == training.steps:
-        ranks.first(lambda: folder.update_run(out, finished=last))
+        ranks.first(lambda: folder.update_run(out, finished=last, settings=run["settings"]))
     return 0
 
 
@@ -157,9 +156,10 @@ def _prepare(
 ) -> tuple[dict[str, Any], list[Source]]:
     """Returns what run.json is to hold, and the tokens. Raises if the folder holds another run."""
     earlier = folder.earlier_run(out)
+    checkpoints.empty_trash(out)
     run: dict[str, Any] = {
         "id": uuid.uuid4().hex,
-        "reading": folder.READING,
+        "reading": READING,
         "began": str(datetime.date.today()),
     } | earlier
     before = {}
@@ -170,16 +170,30 @@ def _prepare(
     folder.check_continues(out, before, settings)  # before the data, which may take long to read
 
     encoder = recipe.encoder.on(datetime.date.fromisoformat(run["began"]))
-    encoder = FirstReading(encoder) if run["reading"] == 1 else encoder
-    sources = prepare(args.data, args.eval_data, encoder, out, out / folder.CACHE)
-    settings |= {"data": sources[0].digest, "eval_data": sources[1].digest if args.eval_data else None}
+    sources = prepare(args.data, args.eval_data, encoder, out, out / folder.CACHE, run["reading"])
+    digests = {"data": sources[0].digest, "eval_data": sources[1].digest if args.eval_data else None}
+    for key, source in zip(digests, sources, strict=False):
+        if source.reread and before[key] not in (None, source.digest):
+            _accept_new_reading(out, key)
+            before[key] = source.digest
+    settings |= digests
     folder.check_continues(out, before, settings)
+    if any(source.reread for source in sources) and not (out / folder.CACHE / "tokens.json").exists():
+        run["reading"] = READING
     settings["training.steps"] = before.get("training.steps", 0)  # until --epochs has been counted in steps
 
     device = device_name(ranks.device)
     if ranks.control is not None:
         device += f", {ranks.size} {torch.distributed.get_backend()} rank{'s' * (ranks.size > 1)}"
     return run | {"settings": settings, "device": device, "torch": torch.__version__}, sources
+
+
+def _accept_new_reading(out: Path, key: str) -> None:
+    """A run knows its data by the tokens alone, so it cannot tell changed files from files that are read better."""
+    doubt = f"the {key} has changed, or this release reads it better than the one that began the run in {out}"
+    if (out / folder.CACHE / "tokens.json").exists():
+        raise UsageError(f"{doubt}. Choose another --out, or delete {out / folder.CACHE} to go on with it as it is now")
+    print(f"note: {doubt}. The run goes on with it as it is now")
 
 
 def _open_corpus(sources: list[Source], recipe: Recipe, out: Path) -> Corpus:

@@ -70,6 +70,12 @@ def arguments(base, out, *more):
     return [str(argument) for argument in ("finetune", *fixed, *data, *steps, *more)]
 
 
+def options(folder, *more):
+    held_out = write_records(folder / "eval.jsonl", [{"messages": chat(*pair)} for pair in PAIRS])
+    data = "--data", write_chats(folder), "--eval-data", held_out
+    return *data, "--loss-on", "answers", "--sequence-length", 128, "--batch-size", 2, *more
+
+
 def finetune(base, out, *more):
     assert main(arguments(base, out, *more)) == 0
     return rows_of(out)
@@ -91,9 +97,21 @@ def tokens_of(files, kind=Tokenizer, template=TEMPLATE):
     """What an encoder makes of files, as text with | before each conversation and brackets around each answer."""
     tokenizer = make_tokenizer(template)
     encoder = kind(tokenizer, "", len(tokenizer))
-    stored = np.frombuffer(b"".join(piece for file in files for piece in encoder.file(file)), "<u4")
+    return spelled(np.frombuffer(b"".join(piece for file in files for piece in encoder.file(file)), "<u4"), tokenizer)
+
+
+def spelled(stored, tokenizer):
     text = ""
     for run in np.split(stored, np.flatnonzero(((stored[1:] ^ stored[:-1]) & ANSWER) | (stored[1:] & FIRST)) + 1):
         words = tokenizer.decode((run & TOKEN).tolist())
         text += "|" * bool(run[0] & FIRST) + (f"[{words}]" if run[0] & ANSWER else words)
     return text
+
+
+def trained_on(base, out, *more):
+    """What `finetune` makes of its data, spelled as by `tokens_of`. With --loss-on answers, unless told otherwise."""
+    quick = "--steps", 1, "--batch-size", 1, "--precision", "bf16", "--set", "training.eval_every=0"
+    held_out = write_records(out.with_name("held-out.jsonl"), [{"prompt": "Held out", "completion": "." * 200}])
+    finetune(base, out, "--loss-on", "answers", "--eval-data", held_out, "--checkpoint-every", 0, *quick, *more)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    return spelled(np.fromfile(out / ".cache" / "tokens.bin", "<u4"), tokenizer)

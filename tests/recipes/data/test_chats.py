@@ -63,8 +63,6 @@ FILES = ["a.jsonl", "a.json", "array.json", "windows.jsonl", "array-windows.json
 @pytest.mark.parametrize("name", [*FILES, "a.parquet", "a.csv"])
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_every_schema_in_every_format_gives_the_same_tokens(tmp_path, schema, name):
-    if (schema, name) == ("lists", "a.csv"):
-        pytest.skip("in a table, a prompt and a completion are strings")
     files = [save(tmp_path, [SCHEMAS[schema](*pair) for pair in PAIRS], name)]
     assert tokens_of(files) == "".join(f"<s>user: {q}</s>\nassistant: {a}</s>\n" for q, a in PAIRS)
     assert tokens_of(files, Answers) == "".join(f"|<s>user: {q}</s>\nassistant: [{a}</s>]" for q, a in PAIRS)
@@ -104,7 +102,7 @@ def test_and_so_the_same_losses(chat_base, tmp_path, no_plot):
             "|<s>user: a</s>\nassistant: [b</s>]\nuser: c</s>\nassistant: [d</s>]",
         ),
         ({"prompt": "2+2=", "completion": "4\n"}, "|<s>2+2=[4\n</s>]"),
-        ({"prompt": "2+2=", "completion": ""}, "|<s>2+2=[</s>]"),
+        ({"prompt": "", "completion": "4"}, "|<s>[4</s>]"),
     ],
 )
 def test_what_counts_as_an_answer(tmp_path, record, expected):
@@ -119,20 +117,22 @@ def test_where_a_template_rewrites_earlier_turns_each_answer_gets_its_own_prompt
     )
     opens_reasoning = TEMPLATE.replace("assistant: ", "assistant: <think>")
     assert tokens_of(files, Answers, opens_reasoning) == tokens_of(files, Answers)
+    counts = "{{ messages | length }}"
+    assert tokens_of(files, Answers, counts + TEMPLATE).startswith("|1<s>user: a</s>\nassistant: [hm/b</s>]|3<s>")
     with pytest.raises(UsageError, match="rewrites the prompt once message 2 answers it"):
-        tokens_of(files, Answers, "{{ messages | length }}" + TEMPLATE)
+        tokens_of(files, Answers, TEMPLATE.replace("</s>", counts + "</s>"))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
 def test_tools_and_their_calls_reach_the_template(tmp_path, name):
     files = [save(tmp_path, [TOOL_CHAT], name)]
     expected = (
-        '|<s>[{"name": "add"}]user: 1+2</s>assistant: [{"name": "add", "arguments": {"a": 1}}</s>]'
+        '|[{"name": "add"}]user: 1+2</s>assistant: [{"name": "add", "arguments": {"a": 1}}</s>]'
         "tool: 3</s>assistant: [Three</s>]"
     )
     assert tokens_of(files, Answers, WITH_TOOLS) == expected
     assert '[{"name": "add"}]user' in tokens_of(files, Tokenizer, WITH_TOOLS)
-    wants_a_string = WITH_TOOLS.replace("call.function | tojson", "'add' + call.function.arguments")
+    wants_a_string = WITH_TOOLS.replace("call.function | tojson", "call.function.name + call.function.arguments")
     assert '[add{"a": 1}</s>]' in tokens_of(files, Answers, wants_a_string)
 
 
@@ -169,7 +169,7 @@ def test_a_template_gets_the_day_on_which_the_run_began():
     tokenizer = make_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
     encoders = [Tokenizer(tokenizer, "", 258).on(datetime.date(2001, 2, day)) for day in (3, 4)]
     tokens = memoryview(b"".join(encoders[0].record({"messages": chat("a")}))).cast("I").tolist()
-    assert tokenizer.decode(tokens).startswith("<s>2001-02-03") and encoders[0].name != encoders[1].name
+    assert tokenizer.decode(tokens).startswith("2001-02-03") and encoders[0].name != encoders[1].name
 
 
 def test_the_first_reading_keeps_its_faults(tmp_path):

@@ -17,6 +17,7 @@ from tests.recipes.tuning import (
     finetune,
     one_by_one,
     save_base,
+    tokenizers,
     transformers,
     write_chats,
     write_records,
@@ -75,6 +76,32 @@ def test_a_packed_batch_equals_its_conversations_one_by_one(tmp_path, monkeypatc
     assert gradients.keys() == expected.keys()
     for name, gradient in gradients.items():
         assert_close(gradient, expected[name], tolerance)
+
+
+def test_padding_counts_towards_neither_the_balancing_loss_nor_the_loads(tmp_path):
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 128, "initializer_range": 0.3}
+    base = save_base(tmp_path / "base", output_router_logits=True, router_aux_loss_coef=1.0, **sizes)
+    chats = [{"messages": chat("q", answer)} for answer in ("the quick brown fox " * 5, "a")]
+    data = "--data", write_records(tmp_path / "a.jsonl", chats), "--eval-data", write_chats(tmp_path)
+    more = *data, "--loss-on", "answers", "--steps", 1, "--only", "*.gate.weight", "--precision", "bf16"
+    (packed,), (apart,) = (
+        finetune(base, tmp_path / f"run{n}", *more, "--batch-size", 2, *flag)
+        for n, flag in enumerate(([], ["--no-packing"]))
+    )
+    assert packed["grad_norm"] == pytest.approx(apart["grad_norm"], rel=1e-4) and apart["grad_norm"] > 0.1
+    (alone,) = finetune(base, tmp_path / "alone", *more, "--batch-size", 2, "--micro-batch-size", 1)
+    assert packed["expert_load"] == alone["expert_load"]
+
+
+def test_a_tiny_vocabulary_is_enough(tmp_path):
+    base = save_base(tmp_path / "base", vocab_size=8)
+    words = tokenizers.models.BPE({token: n for n, token in enumerate(["<s>", "</s>", *"qa"])}, [])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), eos_token="</s>"
+    ).save_pretrained(base)
+    data = write_records(tmp_path / "a.jsonl", [{"prompt": "q" * 20, "completion": "a"}] * 4)
+    rows = finetune(base, tmp_path / "run", "--data", data, "--loss-on", "answers")
+    assert rows[-1]["loss"] < rows[0]["loss"]
 
 
 def test_a_model_that_cannot_keep_conversations_apart_is_refused(tmp_path, capsys):

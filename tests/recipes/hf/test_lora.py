@@ -12,16 +12,13 @@ from moe_mx.recipes.run.learner import Learner
 from tests.helpers import devices
 from tests.recipes.runs import losses, refusal, rows_of, torchrun
 from tests.recipes.tuning import (
-    PAIRS,
     arguments,
-    chat,
     finetune,
     make_tokenizer,
     one_by_one,
+    options,
     save_base,
     transformers,
-    write_chats,
-    write_records,
 )
 
 peft = pytest.importorskip("peft")
@@ -46,12 +43,6 @@ def publish(folder, layout):
     for name in ("base", "floats"):
         make_tokenizer().save_pretrained(folder / name)
     return base, folder / "floats"
-
-
-def options(folder, *more):
-    held_out = write_records(folder / "eval.jsonl", [{"messages": chat(*pair)} for pair in PAIRS])
-    data = "--data", write_chats(folder), "--eval-data", held_out
-    return *data, "--loss-on", "answers", "--sequence-length", 128, "--batch-size", 2, *more
 
 
 def plain_loss(floats, adapter=None):

@@ -3,12 +3,14 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from moe_mx.cli import main
 from moe_mx.recipes.hf import result
 from tests.recipes.runs import contents, losses, refusal
 from tests.recipes.tuning import arguments, finetune, make_tokenizer, transformers
@@ -75,6 +77,45 @@ def test_a_finished_model_is_left_alone_or_trained_further(base, tmp_path):
     finetune(base, tmp_path, "--steps", 2)
     assert contents(tmp_path)["model.safetensors"] == before["model.safetensors"]
     assert len(finetune(base, tmp_path)) == 4 and contents(tmp_path)["model.safetensors"] != before["model.safetensors"]
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("killed", ["before the config", "after it"])
+def test_a_longer_run_that_was_killed_in_its_last_save_is_not_taken_for_the_first(
+    base, tmp_path, capsys, monkeypatch, killed, lora
+):
+    def dying(path, target, rename=Path.rename):
+        is_config = Path(target).name in ("config.json", "adapter_config.json") and Path(target).parent == tmp_path
+        if not is_config or killed == "after it":
+            rename(path, target)
+        if is_config:
+            raise KeyboardInterrupt
+        return Path(target)
+
+    finetune(base, tmp_path, "--steps", 1, "--lora", lora)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", dying)
+        assert main(arguments(base, tmp_path, "--steps", 2, "--lora", lora)) == 130
+    assert "has taken 2" in refusal(capsys, arguments(base, tmp_path, "--steps", 1, "--lora", lora))
+    finetune(base, tmp_path, "--steps", 2, "--lora", lora)
+    (config := tmp_path / ("adapter_config.json" if lora else "config.json")).unlink()
+    finetune(base, tmp_path, "--steps", 2, "--lora", lora)
+    assert config.exists() and not list(tmp_path.glob(".*partial"))
+
+
+def test_a_run_that_was_killed_while_it_pruned_leaves_no_litter(base, tmp_path, monkeypatch):
+    def dying(path, rmtree=shutil.rmtree, **options):
+        if Path(path).name == ".checkpoint.partial" and Path(path).exists():
+            raise KeyboardInterrupt
+        rmtree(path, **options)
+
+    more = "--steps", 3, "--checkpoint-every", 1, "--keep-checkpoints", 2
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", dying)
+        assert main(arguments(base, tmp_path, *more)) == 130
+    assert list(tmp_path.glob(".*partial"))
+    finetune(base, tmp_path, *more)
+    assert not list(tmp_path.glob(".*partial"))
 
 
 def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path, capsys, monkeypatch):

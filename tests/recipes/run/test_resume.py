@@ -95,7 +95,7 @@ def test_a_run_of_the_first_release_keeps_its_reading_and_its_defaults(tmp_path,
     assert "training.schedule was 'linear'" in refusal(capsys, cosine)
     train(tmp_path, *options, "--stop-after", 3)
     assert [row["loss"] for row in train(tmp_path, *options)[2:]] == pytest.approx([5.7435, 5.6778], rel=1e-3)
-    assert "text.csv, line 2" in refusal(capsys, arguments(tmp_path, *options, out="new"))
+    assert "text.csv, line 1" in refusal(capsys, arguments(tmp_path, *options, out="new"))
 
 
 @pytest.mark.parametrize(
