@@ -52,7 +52,7 @@ def obstacle(module: Any, format: str) -> str | None:
     return None
 
 
-def _training_obstacle(module: nn.Module) -> str | None:
+def training_obstacle(module: nn.Module) -> str | None:
     if getattr(module, "use_main_grad", False):
         return "it has use_main_grad=True, but trainable codes get their gradient in .grad"
     if (weights := config_of(module).weights) != "e4m3":
@@ -95,7 +95,7 @@ def quantize_experts(model: nn.Module, format: Format = "e4m3", *, trainable: bo
     for name, module in chosen.items():
         reason, frozen = obstacle(module, format), frozen_of(module)
         if trainable:
-            reason = reason or _training_obstacle(module)
+            reason = reason or training_obstacle(module)
         elif frozen and frozen.format != format:
             reason = f"it holds {frozen.format} codes, which would be rounded a second time; start from its floats"
         for why in filter(None, map(adapted[module].get, projections(module))):

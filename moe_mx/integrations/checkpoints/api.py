@@ -27,14 +27,15 @@ def load_pretrained(
     layouts that were read, and gives the error of those that had to be rounded.
 
     format: quantizes experts that are published as floats while they are read, as `quantize_experts` would.
-    trainable: expands quantized experts to floats too, as master weights to train.
+    trainable: with format="e4m3", all experts become trainable codes, for `TileAdafactor`. With no format, floats.
     layout: each of its ranks makes this call, and reads only its share of the experts. All other weights are whole,
         so go on with `layout.fully_shard` or `layout.ddp`.
     options: those of `from_pretrained`, such as `dtype` and `device_map`. `config` may be a `moe_mx.Config`.
     """
     checks.check_choice("format", format, (None, *REGIONS))
-    if format and trainable:
-        raise ValueError(f"format={format!r} freezes the experts, and trainable=True keeps them floats: pass only one")
+    checks.check_choice("trainable", trainable, (True, False))
+    if trainable and format == "e2m1":
+        raise ValueError("format is 'e2m1', but with trainable=True it must be 'e4m3' for codes, or None for floats")
     for name in ("quantization_config", "state_dict", "variant", "gguf_file"):
         if name in options:
             raise TypeError(f"load_pretrained takes no {name}: it reads model.safetensors or its shards itself")

@@ -2,18 +2,20 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moe_mx.formats.codes import Codes
+from moe_mx.formats.trainable import TrainableCodes, stored_form
 from moe_mx.integrations import quantizing
 from moe_mx.integrations.checkpoints.load_report import Reading
 from moe_mx.integrations.checkpoints.sources import Matrix, Source
 from moe_mx.kernels.formats import FORMATS
-from moe_mx.nn.frozen import Frozen, freeze, parameters_of, projections
+from moe_mx.nn.frozen import Frozen, freeze, make_trainable, parameters_of, projections
 from moe_mx.parallel.checkpoint.pieces import held
 
 # For each projection and expert that rounding changed: the values changed, and the squared norms of change and values.
@@ -39,12 +41,20 @@ def _change(values: Tensor, codes: Codes) -> Tensor:
     return torch.stack([change.count_nonzero().double(), *(x.square().sum().double() for x in (change, values))])
 
 
+class Run(NamedTuple):
+    """Rows of one expert that are coded together."""
+
+    codes: Codes
+    remainder: Tensor | None
+    change: Tensor  # as in `Changes`
+
+
 @dataclass
 class Plan:
     """How one experts module is to be held and filled."""
 
     sources: dict[str, Source]
-    frozen: Frozen  # for floats, only its shapes and padding count
+    frozen: Frozen  # of floats, it gives the shapes and the files' padding
     format: str | None  # None for floats
     scales: dict[str, torch.dtype]
 
@@ -53,7 +63,8 @@ class Plan:
         if self.format is None:
             return floats
         experts, rows, depth = self.frozen.stored_shape(name)
-        return floats.new_empty((experts, rows, FORMATS[self.format].bytes_for(depth)), dtype=torch.uint8)
+        size = 2 * depth if self.frozen.trainable else FORMATS[self.format].bytes_for(depth)
+        return floats.new_empty((experts, rows, size), dtype=torch.uint8)
 
     def allocate(self, module: nn.Module, device: torch.device) -> None:
         """Replaces the module's projections, which are floats on meta."""
@@ -66,18 +77,21 @@ class Plan:
             name: Codes.empty(frozen.stored_shape(name), self.format, device, self.scales[name]) for name in self.scales
         }
         freeze(module, frozen, {name: parameters_of(codes) for name, codes in room.items()})
+        if frozen.trainable:
+            make_trainable(module)
 
     def fill(self, module: nn.Module, rounding: str) -> Changes:
         changes: dict[tuple[str, int], Tensor] = {}
         for name, source in self.sources.items():
-            targets = {key: module.get_parameter(key) for key in (name, f"{name}_scales")[: 2 if self.format else 1]}
+            targets = stored_form(name, module.get_parameter(name).detach())
+            if self.format and not self.frozen.trainable:
+                targets[f"{name}_scales"] = module.get_parameter(f"{name}_scales")
             device = targets[name].device
             for expert in sorted(set().union(*(_held_experts(key, target) for key, target in targets.items()))):
                 if self.format is None:
                     contents = [self._floats(name, source.experts[expert], device)]
                 else:
-                    codes, change = self._codes(name, source.experts[expert], device, rounding)
-                    contents, changes[name, expert] = list(parameters_of(codes)), change
+                    contents, changes[name, expert] = self._coded(name, source.experts[expert], device, rounding)
                 for (key, target), x in zip(targets.items(), contents, strict=True):
                     write(key, target, x, expert)
             source.pieces[0].stored.shards.release()
@@ -87,25 +101,43 @@ class Plan:
         w = self.frozen.unpad(name, torch.cat([part.values(device) for part in parts], 1))
         return w.mT if self.frozen.transposed else w
 
-    def _codes(self, name: str, parts: list[Matrix], device: torch.device, rounding: str) -> tuple[Codes, Tensor]:
-        assert self.format is not None
+    def _coded(
+        self, name: str, parts: list[Matrix], device: torch.device, rounding: str
+    ) -> tuple[list[Tensor], Tensor]:
+        """One expert's codes, scales and any remainder as the module stores them, and what rounding changed."""
         # Parts that are rounded share their tiles, unless padding or a part that is kept sets them apart.
         apart = self.frozen.padded or any(part.format == self.format for part in parts)
-        runs, change = [], torch.zeros(3, dtype=torch.float64, device=device)
-        for run in [[part] for part in parts] if apart else [parts]:
-            if run[0].format == self.format:
-                runs.append(run[0].codes().to(device))
-                continue
-            values = torch.cat([part.values(device) for part in run], 1)
-            # Only rceil clips nothing, and so keeps every published code that a tile can hold.
-            runs.append(Codes.of(values, self.format, "rceil" if run[0].stored.layout else rounding))
-            change += _change(values, runs[-1])
-        codes, scales = torch.cat([run.codes for run in runs], 1), torch.cat([run.float_scales() for run in runs], 1)
-        if not self.sources[name].own:
-            codes = self.frozen.pad(codes, 2 if name == "down_proj" else 1)
-        if not self.scales[name].is_floating_point:
+        runs = [self._run(run, device, rounding) for run in ([[part] for part in parts] if apart else [parts])]
+
+        def joined(tensors: Iterable[Any]) -> Tensor:
+            whole = torch.cat(list(tensors), 1)
+            return whole if self.sources[name].own else self.frozen.pad(whole, 2 if name == "down_proj" else 1)
+
+        scales = torch.cat([run.codes.float_scales() for run in runs], 1)
+        if self.scales[name].is_floating_point:
+            scales = scales.view(torch.int32)
+        else:
             scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
-        return Codes(codes, scales, self.format), change
+        remainder = [joined(run.remainder for run in runs)] if self.frozen.trainable else []
+        change = torch.stack([run.change for run in runs]).sum(0)
+        return [joined(run.codes.codes for run in runs), scales, *remainder], change
+
+    def _run(self, parts: list[Matrix], device: torch.device, rounding: str) -> Run:
+        first, remainder = parts[0], None
+        if first.format == self.format:
+            codes = first.codes().to(device)
+            if self.frozen.trainable:
+                saved = first.stored.remainder(first.number)
+                remainder = torch.zeros_like(codes.codes, dtype=torch.int8) if saved is None else saved.to(device)
+            return Run(codes, remainder, torch.zeros(3, dtype=torch.float64, device=device))
+        values = torch.cat([part.values(device) for part in parts], 1)
+        if self.frozen.trainable:
+            made = TrainableCodes.of(values)
+            codes, remainder = Codes(made.codes, made.scales, "e4m3"), made.remainder
+        else:
+            # Only rceil clips nothing, and so keeps every published code that a tile can hold.
+            codes = Codes.of(values, self.frozen.format, "rceil" if first.stored.layout else rounding)
+        return Run(codes, remainder, _change(values, codes))
 
     def reading(self, changes: Changes) -> Reading:
         published = dict.fromkeys(piece.stored.describe() for s in self.sources.values() for piece in s.pieces)
@@ -133,6 +165,8 @@ def plan_for(
         raise ValueError(f"cannot load {path}: {reason}. {way}")
     if reason := quantizing.obstacle(module, "e4m3" if quantized else format or "e4m3"):
         raise ValueError(f"cannot load {path}: {reason}")
+    if format and trainable and (reason := quantizing.training_obstacle(module)):
+        raise ValueError(f"cannot load {path} as trainable codes: {reason}")
     if lost := next((name for name in projections(module) if name not in sources), None):
         raise ValueError(f"{path}.{lost} is missing from the checkpoint")
 
@@ -144,9 +178,11 @@ def plan_for(
         return Plan(sources, frozen, None, {})
 
     in_mxfp4 = all(matrix.format == "e2m1" for source in sources.values() for matrix in source.matrices)
-    chosen = ("e2m1" if in_mxfp4 else "e4m3") if quantized else format
+    chosen = ("e2m1" if in_mxfp4 and not trainable else "e4m3") if quantized else format
     if format not in (None, chosen):
         warnings.warn(f"moe_mx: these experts stay in {chosen}; format={format!r} is for floats", stacklevel=5)
     padded = frozen.padded or any(source.splits_a_tile() for source in sources.values())
     scales = {name: source.scales_dtype() for name, source in sources.items()}
-    return Plan(sources, dataclasses.replace(frozen, format=str(chosen), padded=padded), chosen, scales)
+    return Plan(
+        sources, dataclasses.replace(frozen, format=str(chosen), padded=padded, trainable=trainable), chosen, scales
+    )

@@ -30,6 +30,7 @@ from moe_mx.integrations.checkpoints.sources import sources_of
 from moe_mx.integrations.checkpoints.tensors import stored_tensors
 from moe_mx.nn.frozen import measure_range, projections
 from moe_mx.parallel.agreement import gather, together
+from moe_mx.parallel.ddp import hide_from_ddp
 from moe_mx.parallel.layout import Layout
 from moe_mx.parallel.meshes import group_of
 
@@ -149,7 +150,12 @@ def _load_the_rest(
 
 
 def _read_all_but_experts(
-    source: str, format: str | None, trainable: bool, layout: Layout | None, given: Any, options: dict[str, Any]
+    source: str,
+    format: str | None,
+    trainable: bool,
+    layout: Layout | None,
+    ours: Config | None,
+    options: dict[str, Any],
 ) -> tuple[Any, dict[str, Plan], dict[str, torch.device]]:
     _check_placement(options, layout)
     hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
@@ -158,13 +164,13 @@ def _read_all_but_experts(
         path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
         return None if path is None else Path(path)
 
-    config, options = _read_config(source, given, hub, options)
+    config, options = _read_config(source, options.pop("config", None), hub, options)
     scheme, cls = _take_scheme(source, config, find), _class_of(config)
     shards = Shards(source, find)
     tensors = stored_tensors(shards, scheme)
     with torch.device("meta"):
         outline = cls(copy.deepcopy(config))
-    conversion.convert(outline)
+    conversion.convert(outline, ours)
     experts, spread = quantizing.experts_of(outline), layout is not None
     wanted = {f"{path}.{name}" for path, module in experts.items() for name in projections(module)}
     sources = sources_of(outline, tensors, wanted, options.get("key_mapping"))
@@ -200,15 +206,14 @@ def _allocate_share(module: nn.Module, plan: Plan, layout: Layout) -> None:
 def load(source: str, format: str | None, trainable: bool, layout: Layout | None, options: dict[str, Any]) -> Any:
     if not isinstance(layout, Layout | None):
         raise TypeError(f"layout is a {type(layout).__name__}, but must be a moe_mx.parallel.Layout")
-    given = options.pop("config", None)
-    ours, theirs = (given, None) if isinstance(given, Config) else (None, given)
+    ours = options.pop("config") if isinstance(options.get("config"), Config) else None
     group = layout and group_of(layout.world)
 
     def on_all_ranks() -> contextlib.AbstractContextManager[None]:
         return together(ValueError, group) if layout else contextlib.nullcontext()
 
     with on_all_ranks():
-        model, plans, devices = _read_all_but_experts(source, format, trainable, layout, theirs, options)
+        model, plans, devices = _read_all_but_experts(source, format, trainable, layout, ours, options)
         conversion.convert(model, ours)
     readings = {}
     for path, plan in plans.items():
@@ -225,6 +230,8 @@ def load(source: str, format: str | None, trainable: bool, layout: Layout | None
         if plan.format:
             measure_range(module)
 
+    if layout:
+        hide_from_ddp(model, [key for path in plans for key, _ in model.get_submodule(path).named_parameters(path)])
     model.name_or_path = model.config.name_or_path = source
     model._weight_conversions = None  # those that were used lack the experts'; this has it save by the family's own
     if any(plan.format for plan in plans.values()):

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from moe_mx.formats.trainable import REMAINDER
 from moe_mx.nn.frozen import frozen_of
 
 VERSION = 1
@@ -27,7 +28,7 @@ def save_pretrained(
     state = dict(model.state_dict() if state_dict is None else state_dict)
     for path, module in model.named_modules(remove_duplicate=False):
         if frozen := frozen_of(module):
-            for name in (projection + end for projection in frozen.shapes for end in ("", "_scales")):
+            for name in (projection + end for projection in frozen.shapes for end in ("", "_scales", REMAINDER)):
                 if f"{path}.{name}" in state:
                     state[f"{path}.moe_mx_v{VERSION}_{frozen.format}.{name}"] = state.pop(f"{path}.{name}")
     return type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **options)

@@ -3,17 +3,19 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from moe_mx.formats.codes import Codes
+from moe_mx.formats.trainable import REMAINDER
 from moe_mx.integrations.checkpoints import saved
 from moe_mx.integrations.checkpoints.layouts import E8M0, FLOATS, FP8, GPT_OSS, INT4, LAYOUTS, MXFP4, OWN, FileLayout
 from moe_mx.integrations.checkpoints.schemes import Scheme
 from moe_mx.integrations.checkpoints.shards import Shards
 from moe_mx.kernels.operands import BLOCK, TILE, ceil_div
+from moe_mx.kernels.updates import joined
 
 SCALES = re.compile(r"(_scale_inv|weight_scale|_proj_scales|\.qscale_weight)$")
 CODES = re.compile(r"(weight|weight_packed|_proj|_proj_blocks)$")
@@ -31,6 +33,7 @@ class Stored:
     scales_key: str = ""
     outer_key: str = ""
     block: tuple[int, int] = (0, 0)  # no larger than a matrix
+    remainder_key: str = ""  # of trainable codes that were saved
 
     @property
     def stacked(self) -> bool:
@@ -106,11 +109,17 @@ class Stored:
         assert self.format is not None
         return Codes(self._bytes(index), self.scales(index), self.format)
 
+    def remainder(self, index: int) -> Tensor | None:
+        return self._read(self.remainder_key, index) if self.remainder_key else None
+
     def values(self, index: int, device: torch.device) -> Tensor:
-        """[1, rows, depth]: floats as they are stored, and codes as float32."""
+        """[1, rows, depth]: float32, or 16-bit floats as they are stored."""
         if self.layout is None:
-            return self._read(self.key, index).to(device)
-        return self.layout.decode(self._bytes(index).to(device)) * self._spread(self._scales(index).to(device), 1, 1)
+            floats = self._read(self.key, index).to(device)
+            return floats.float() if floats.dtype == torch.float64 else floats
+        codes, remainder = self._bytes(index).to(device), self.remainder(index)
+        unscaled = self.layout.decode(codes) if remainder is None else joined(codes, remainder.to(device))
+        return unscaled * self._spread(self._scales(index).to(device), 1, 1)
 
     def __getitem__(self, _: object) -> Tensor:
         """The floats that an unquantized checkpoint would hold. transformers reads a tensor by `[...]`."""
@@ -168,7 +177,11 @@ def _with_scales(shards: Shards, key: str, name: str, layouts: list[FileLayout],
             f"{found[0]} in {header.path} has shape {list(header.shape)}, but beside codes of shape {list(shape)} "
             + rule
         )
-    return fitting[0]
+    if layout is not OWN["e4m3"] or (remainder := shards.headers.get(key + REMAINDER)) is None:
+        return fitting[0]
+    if (remainder.dtype, remainder.shape) != ("I8", shape):
+        raise ValueError(f"{key}{REMAINDER} in {remainder.path} is damaged: it must be I8 {list(shape)}, as its codes")
+    return replace(fitting[0], remainder_key=key + REMAINDER)
 
 
 def _layouts_of(key: str, dtype: str, scheme: Scheme) -> list[FileLayout]:
@@ -191,7 +204,7 @@ def stored_tensors(shards: Shards, scheme: Scheme) -> dict[str, Stored]:
             if name != key and name in shards.headers:
                 raise ValueError(f"{scheme.source} has both {name} and {key}, but must have one of them")
             tensors[name] = _with_scales(shards, key, name, layouts, scheme)
-    taken = {key for stored in tensors.values() for key in (stored.key, stored.scales_key, stored.outer_key)}
+    taken = {key for x in tensors.values() for key in (x.key, x.scales_key, x.outer_key, x.remainder_key)}
     stems = {name.removesuffix(".weight") for name in tensors}
     for key in sorted(shards.headers.keys() - taken):
         stored, dtype = Stored(shards, key), shards.headers[key].dtype

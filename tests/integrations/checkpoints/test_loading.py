@@ -97,6 +97,43 @@ def test_padded_experts_with_float_scales_are_saved_whole(tmp_path):
     assert weight.requires_grad and torch.equal(weight, values[f"{EXPERTS}.gate_up_proj"].float())
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_bfloat16_keeps_its_precision_in_trainable_codes(family, tmp_path):
+    model = model_of(family, 160, 96).bfloat16()
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    loaded = moe_mx.load_pretrained(tmp_path, format="e4m3", trainable=True)
+    assert all(p.requires_grad and p.dtype == torch.bfloat16 for p in loaded.parameters())
+    for key in (f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"):
+        w = model.get_parameter(key).detach().double()
+        error = loaded.get_parameter(key).floats() - (w.mT if family == "gpt_oss" else w)
+        assert error.norm() < 2**-12 * w.norm()  # bfloat16's own rounding is about 2^-9
+    moe_mx.quantize_experts(model, trainable=True)
+    assert_same_state(loaded, model)
+
+
+@pytest.mark.filterwarnings("error:moe_mx")
+@pytest.mark.parametrize("layout", ["fp8", "mxfp4"])
+def test_published_codes_train_from_their_exact_values_and_are_saved_whole(layout, tmp_path):
+    values = publish_fp8(tmp_path, hidden=160, intermediate=192) if layout == "fp8" else publish_mxfp4(tmp_path)
+    model, key = moe_mx.load_pretrained(tmp_path, format="e4m3", trainable=True), f"{EXPERTS}.down_proj"
+    depth = values[key].shape[2]
+    assert torch.equal(model.get_parameter(key).floats()[..., :depth], values[key].float())
+    frozen = moe_mx.load_pretrained(tmp_path)
+    moe_mx.quantize_experts(frozen, trainable=True)
+    assert_same_state(model, frozen)
+
+    optimizer, tokens = moe_mx.TileAdafactor(model.parameters(), 1e-4), torch.randint(99, (2, 16))
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    trained = model.get_parameter(key)
+    assert trained.remainder.any()
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_state(moe_mx.load_pretrained(tmp_path / "saved", format="e4m3", trainable=True), model)
+    floats = moe_mx.load_pretrained(tmp_path / "saved", trainable=True).get_parameter(key)
+    assert torch.equal(floats if layout == "fp8" else floats.mT, trained.floats()[..., :depth])
+    assert torch.equal(moe_mx.load_pretrained(tmp_path / "saved").get_parameter(key), trained.codes)
+
+
 class LargestFloats(TorchDispatchMode):
     largest = 0
 
@@ -127,8 +164,10 @@ def test_options_reach_transformers_and_convert(tmp_path):
         )
     assert model.get_submodule(EXPERTS).moe_mx_config == config and model.name_or_path == str(tmp_path)
     assert (model.config.use_cache, model.config._attn_implementation) == (False, "eager")
-    with pytest.raises(ValueError, match="pass only one"):
-        moe_mx.load_pretrained(tmp_path, format="e4m3", trainable=True)
+    with pytest.raises(ValueError, match="format is 'e2m1', but with trainable=True"):
+        moe_mx.load_pretrained(tmp_path, format="e2m1", trainable=True)
+    with pytest.raises(ValueError, match="Config has weights='e2m1'"):
+        moe_mx.load_pretrained(tmp_path, format="e4m3", trainable=True, config=moe_mx.Config(weights="e2m1"))
 
 
 @pytest.fixture(scope="module")

@@ -120,11 +120,17 @@ def on_each_rank(folder):
         model, one = gives_the_bits_of_one_process(folder / source, layouts[ep])
         if how:
             trains_as_one_process(with_lora(model), with_lora(one), layouts[ep], how, 1e-3)
-    model, one = gives_the_bits_of_one_process(folder / "gpt_oss", layouts[2], trainable=True)
-    trains_as_one_process(model, one, layouts[2], "fully_shard", 0.08)  # wgrad rounds other runs of tokens
+    for source, ep, how, format in [
+        ("gpt_oss", 2, "fully_shard", None),
+        ("fp8", 4, "ddp", "e4m3"),
+        ("six/floats", 2, "fully_shard", "e4m3"),
+    ]:
+        model, one = gives_the_bits_of_one_process(folder / source, layouts[ep], format=format, trainable=True)
+        trains_as_one_process(model, one, layouts[ep], how, 0.08)  # wgrad rounds other runs of tokens
     gives_the_bits_of_one_process(folder / "nvfp4" / "floats", layouts[4], format="e2m1")
     gives_the_bits_of_one_process(folder / "nvfp4" / "floats", Layout("cpu", 2, width=2), dtype=torch.bfloat16)
     reads_and_holds_only_its_share(folder / "many", layouts[2], 1)
+    reads_and_holds_only_its_share(folder / "many", layouts[4], 2, format="e4m3", trainable=True)
 
     with pytest.raises(ValueError, match=r"experts\.3\.up_proj\.weight_scale_inv .* not finite"):
         moe_mx.load_pretrained(folder / "damaged", layout=layouts[4])
