@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_mx import torch_internals
 from moe_mx.kernels import archs, ops, problems, registry
 from moe_mx.kernels.matrices import NO_SCALES, SIZES_OF_16, SOME_E4M3, TENSOR_SCALES, Matrix, finish
 from moe_mx.kernels.operands import Groups, Operand, aligned
@@ -29,7 +30,7 @@ def mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: t
 def scaled_mm(a: Matrix, b: Matrix, alpha: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     assert a.scales is not None and b.scales is not None
     scale_a = aligned(a.scales) if alpha is None else a.scales * alpha
-    multiply = partial(torch._scaled_mm, aligned(a.data), aligned(b.data).T, scale_a, aligned(b.scales))
+    multiply = partial(torch_internals.scaled_mm, aligned(a.data), aligned(b.data).T, scale_a, aligned(b.scales))
     if bias is None or bias.dtype == dtype != torch.float32:
         return multiply(bias=None if bias is None else aligned(bias), out_dtype=dtype)
     return finish(multiply(out_dtype=torch.float32), None, bias, dtype)
@@ -53,7 +54,7 @@ def scaled_grouped_mm(a: Operand, b: Operand, groups: Groups, bias: Tensor | Non
     x, w = (operand.codes.view(torch.float8_e4m3fn) for operand in (a, b))
     x_scales = a.scales.view(-1, x.shape[1] // 32).view(torch.float8_e8m0fnu)
     w_scales = b.scales.flatten(1).view(torch.float8_e8m0fnu)
-    y = torch._scaled_grouped_mm(x, w.mT, x_scales, w_scales, groups.starts[1:], out_dtype=out.dtype)
+    y = torch_internals.scaled_grouped_mm(x, w.mT, x_scales, w_scales, groups.starts[1:], out_dtype=out.dtype)
     fill_tail(y, groups)
     # torch cannot write into a given tensor, and a copy would be a pass over the whole result.
     out.set_(y.untyped_storage(), y.storage_offset(), y.shape, y.stride())

@@ -153,12 +153,13 @@ class RowWeights(NamedTuple):
 
     values: Tensor | None = None  # float32 [rows], contiguous; without it, every weight is 1
     slots: Tensor | None = None  # `Routing.slots`: row r has the weight values[slots[r]]; without it, values[r]
+    # With `slots`, there may be more weights than rows. The slots past the last row are in no group.
 
     def by_row(self, like: Tensor) -> Tensor:
         """float32 [rows, 1], for the rows of `like`."""
         if self.values is None:
             return like.new_ones((len(like), 1), dtype=torch.float32)
-        return (self.values if self.slots is None else self.values[self.slots])[:, None]
+        return (self.values if self.slots is None else self.values[self.slots[: len(like)]])[:, None]
 
 
 class ActivationGradients(NamedTuple):

@@ -57,7 +57,7 @@ def _activation(op: str, h: Tensor, activation: Activation, backend: str) -> Req
 
 
 def plan_groups(offs: Tensor, rows: int, backend: str) -> Groups:
-    """offs: int32 [E], contiguous, the end row of each group."""
+    """offs: int32 [E], contiguous, the end row of each group. rows: `Counted` if they are a pass's own tokens."""
     return dispatch(_request("plan_groups", offs, backend), offs, rows)
 
 
@@ -206,14 +206,6 @@ def scaled_mm(
     """
     request = _request("scaled_mm", a.data, backend, a.format, b.format, traits=matrices.traits_of(a, b))
     return dispatch(request, a, b, alpha, bias, dtype)
-
-
-def cast(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
-    """`x.to(dtype).contiguous()`, for one or two dimensions, in a form that a launch plan can replay.
-
-    It converts only between floats. A kernel is called only if there is something to do.
-    """
-    return x if x.dtype == dtype and x.is_contiguous() else dispatch(_request("cast", x, backend), x, dtype)
 
 
 def route(expert_ids: Tensor, num_experts: int, backend: str) -> Routing:

@@ -1,45 +1,42 @@
-"""Launch plans: a pass that has run with the same shapes before is replayed, without the Python that worked it out.
+"""Launch plans: a pass is recorded once for a class of token counts, and replayed without its Python.
 
-A pass is recorded the second time that its shapes appear, so shapes that never return cost nothing. It gets a plan only
-if it did nothing but allocate, take views and launch kernels that can be replayed. A replay allocates its results and
-one scratch buffer, and has its back end launch the same kernels with the same arguments, but for the addresses.
+It is recorded dry, at the top of the class, on the second call that falls in the class. It gets a plan only if it does
+nothing but allocate, take views and launch kernels that can be replayed. A replay allocates its results and one scratch
+buffer for the top of the class, and launches the same kernels with its own addresses and its true count. The kernels
+find their groups in device memory, so the rows above the true count are rows of no group.
 """
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from moe_mx.kernels import registry
-from moe_mx.kernels.operands import Operand, Region, round_up
+from moe_mx.kernels.operands import round_up
+from moe_mx.torch_internals import TorchDispatchMode, sm_carveout, tree_leaves
 
-Results = Sequence[Tensor | None]
-Pass = TypeVar("Pass", bound=Callable[..., Results])
+Tensors = Sequence[Any]  # each a tensor or None
+Pass = Callable[..., Tensors]
+# For a token count and a pass's arguments: the lengths of its first inputs, and of its first results.
+Lengths = Callable[..., tuple[Sequence[int], Sequence[int]]]
 
-MOST_PLANS = 256
-MOST_SCRATCH = 1 << 30  # a larger pass outlasts its Python, and peaks lower when it allocates as it goes
+CLASS_BITS = 5  # of a count that its class keeps: 16 classes to each doubling, which waste under a sixteenth
+MOST_PLANS = 1024
+# A larger pass outlasts its Python, and peaks lower when it allocates as it goes.
+MOST_SCRATCH, MOST_TOKEN_BYTES = 1 << 30, 1 << 28
 ALIGNMENT = 1024
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_LEAVES, _SEQUENCES = frozenset((bool, str, torch.dtype, Region)), (tuple, list)  # spared the slow test for a tensor
 
 _recording = threading.Lock()  # torch keeps some state of its dispatch modes for the whole process
 
 
-def _keys(*names: str) -> int:
-    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
-    return functools.reduce(operator.or_, sets).raw_repr()
-
-
-# The dispatch keys of a tensor that is not plain memory, such as a meta, fake, batched or distributed one.
-UNUSUAL = ~_keys("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+def top_of_class(count: int) -> int:
+    return round_up(count, 1 << max(0, count.bit_length() - CLASS_BITS))
 
 
 @dataclass(eq=False)
@@ -53,23 +50,26 @@ class _Buffer:
 
 
 class _Recorder(TorchDispatchMode):
+    """Nothing is computed while it records, so it stops a pass before torch or Triton would read a result."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.inputs = [_Buffer(x.data_ptr(), _extent(x)) for x in inputs]
+        self.inputs = [_Buffer(x.data_ptr(), _span(x.shape, x) * x.element_size()) for x in inputs]
         self.allocated: list[_Buffer] = []
         self.trace = registry.Trace([], self.add)
         self.launches: list[registry.Launch] = []
         self.places: list[tuple[_Buffer | None, int]] = []  # of every address of every launch
         spans = sorted((each.start, each.start + each.size) for each in self.inputs if each.size)
-        # An address in two inputs could belong to either.
-        self.sound = all(end <= start for (_, end), (start, _) in pairwise(spans))
+        _require(all(end <= start for (_, end), (start, _) in pairwise(spans)))  # or an address could be either's
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        allocates = op.overloadpacket.__name__ in ALLOCATIONS
+        _require(allocates or op.is_view)
         result = op(*args, **(kwargs or {}))
-        if op.overloadpacket.__name__ in ALLOCATIONS:
+        if allocates:
             self.allocated.append(_Buffer(result.data_ptr(), result.untyped_storage().nbytes()))
-        elif op._schema.is_mutable or not _are_views(tree_leaves(result), tree_leaves(args)):
-            self.sound = False
+        else:  # `to` and `reshape` count as views, and may copy
+            _require(all(x.untyped_storage() is args[0].untyped_storage() for x in tree_leaves(result)))
         return result
 
     def find(self, address: int) -> _Buffer | None:
@@ -84,21 +84,19 @@ class _Recorder(TorchDispatchMode):
         for address in launch.addresses:
             if buffer := self.find(address):
                 buffer.first, buffer.last = buffer.first if buffer.last >= 0 else len(self.launches), len(self.launches)
-            self.sound &= buffer is not None or not address
+            _require(buffer is not None or not address)
             self.places.append((buffer, address - buffer.start if buffer else 0))
         self.launches.append(launch)
-        places = [(index, 0) if address else None for index, address in enumerate(launch.addresses)]
-        launch.link([launch], places)(tuple(launch.addresses), 1, 1)  # the rest of the pass may read its results
 
 
-def _extent(x: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size() if x.numel() else 0
+def _require(condition: object) -> None:
+    if not condition:
+        raise registry.NotReplayable
 
 
-def _are_views(results: list[Any], args: list[Any]) -> bool:
-    storages = [x.untyped_storage() for x in args if isinstance(x, Tensor)]
-    return all(isinstance(x, Tensor) and any(x.untyped_storage() is each for each in storages) for x in results)
+def _span(shape: Sequence[int], like: Tensor) -> int:
+    """The elements from the first to the last of a tensor with this shape and `like`'s strides."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, like.stride(), strict=True)) if all(shape) else 0
 
 
 def _first_gap(buffer: _Buffer, offsets: dict[_Buffer, int]) -> int:
@@ -128,140 +126,109 @@ def _pack(buffers: Sequence[_Buffer], results: Sequence[_Buffer]) -> list[dict[_
 class _Plan(NamedTuple):
     choices: dict[registry.Request, registry.Choice]
     device: torch.device
+    capacity: int
     forms: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None]  # of the results, and the scratch buffer
-    launch: registry.Program  # takes the addresses of the inputs, and then of those
+    program: registry.Program  # takes the addresses of the inputs, and then of those
 
-    def __call__(self, addresses: list[int]) -> Results:
-        _, device, forms, launch = self
+    def __call__(self, addresses: list[int], count: int, lengths: Sequence[int]) -> Tensors:
+        _, device, capacity, forms, program = self
         made = [form and torch.empty_strided(form[0], form[1], dtype=form[2], device=device) for form in forms]
-        launch((*addresses, *[x.data_ptr() for x in made if x is not None]), 1, 1)
+        program((*addresses, *[x.data_ptr() for x in made if x is not None]), count, capacity)
+        if count != capacity:
+            for x, form, length in zip(made, forms, lengths, strict=False):
+                if form:
+                    x.resize_(length, *form[0][1:])  # type: ignore[union-attr]
         return made[:-1]
 
 
-def _plan_of(recorder: _Recorder, results: Results, device: torch.device) -> _Plan | None:
-    kernels, links = [choice.kernel for choice in recorder.trace.choices], {each.link for each in recorder.launches}
-    if not recorder.sound or len(links) != 1 or not all(kernel.replayable for kernel in kernels):
-        return None
+def _stand_ins(tensors: Tensors, lengths: Sequence[int]) -> Tensors:
+    """Like the first tensors in all but their lengths and their values."""
+    shapes = [None if x is None else (length, *x.shape[1:]) for x, length in zip(tensors, lengths, strict=False)]
+    pairs = list(zip(tensors, shapes, strict=False))
+    _require(sum(_span(shape, x) * x.element_size() for x, shape in pairs if shape) <= MOST_TOKEN_BYTES)
+    return [
+        shape and x.new_empty(_span(shape, x) + 16).as_strided(shape, x.stride(), x.data_ptr() % 16 // x.element_size())
+        for x, shape in pairs
+    ]
+
+
+def _record(run: Pass, lengths: Sequence[int], tensors: Tensors, settings: Sequence[Hashable]) -> _Plan:
+    tensors = *_stand_ins(tensors, lengths), *tensors[len(lengths) :]
+    with _Recorder([x for x in tensors if x is not None]) as recorder, registry.tracing(recorder.trace):
+        results = run(tensors, *settings)
+    links = {each.link for each in recorder.launches}
+    _require(len(links) == 1)
     kept: list[_Buffer] = []
     for x in (x for x in results if x is not None):
         buffer = recorder.find(x.data_ptr())
-        if (
-            not buffer
-            or buffer in (*recorder.inputs, *kept)
-            or (buffer.start, buffer.size) != (x.data_ptr(), _extent(x))
-        ):
-            return None  # the result is not the whole of an allocation
+        if not buffer or buffer in (*recorder.inputs, *kept) or (buffer.start, buffer.size) != (x.data_ptr(), x.nbytes):
+            raise registry.NotReplayable  # a result must be the whole of an allocation
         kept.append(buffer)
     rooms = _pack([each for each in recorder.allocated if each.last >= 0 and each not in kept], kept)
     scratch = max((offset + each.size for each, offset in rooms[-1].items()), default=0)
-    if scratch > MOST_SCRATCH:
-        return None
+    _require(scratch <= MOST_SCRATCH)
     where = {each: (index, 0) for index, each in enumerate((*recorder.inputs, *kept))}
     where |= {each: (index, at) for index, room in enumerate(rooms, len(recorder.inputs)) for each, at in room.items()}
     places = [(where[each][0], where[each][1] + offset) if each else None for each, offset in recorder.places]
     forms = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
-    choices = {choice.request: choice for choice in recorder.trace.choices}
-    return _Plan(choices, device, [*forms, ((scratch,), (1,), torch.uint8)], links.pop()(recorder.launches, places))
+    choices, program = {each.request: each for each in recorder.trace.choices}, links.pop()(recorder.launches, places)
+    return _Plan(choices, tensors[0].device, lengths[0], [*forms, ((scratch,), (1,), torch.uint8)], program)
 
 
 @dataclass
 class _Entry:
-    calls: int = 0
+    calls: int = 0  # up to the one that records
     plan: _Plan | None = None
 
 
-class Signature(NamedTuple):
-    """A call's tensors, and what has been learnt in calls with tensors of the same forms."""
-
-    known: dict[Hashable, Any]
-    tensors: Sequence[Tensor | None]
-    addresses: list[int]  # of those that are not None
-
-
 @functools.lru_cache(maxsize=MOST_PLANS)
-def _known(forms: Hashable) -> dict[Hashable, Any]:
-    return {}
+def _entry(key: Hashable) -> _Entry:
+    return _Entry()
 
 
 def _can_replay(x: Tensor) -> bool:
     return x.is_cuda
 
 
-def signature_of(tensors: Sequence[Any]) -> Signature | None:
-    """None unless each is a plain tensor or None, and nothing is watching.
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
-    The forms are all that a check or a kernel's wrapper may look at.
+
+def planned(lengths_of: Lengths) -> Callable[[Pass], Pass]:
+    """Decorates a pass, which takes a sequence of plain tensors of one device and then hashable settings.
+
+    The token count is the length of the first tensor. Only the lengths that `lengths_of` gives may depend on it.
     """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or registry.is_watched():
-        return None
-    if torch._C._are_functorch_transforms_active():
-        return None
-    forms: list[Hashable] = [torch._C._get_sm_carveout_experimental()]
-    addresses = []
-    for x in tensors:
-        if x is None:
-            forms.append(None)
-        elif isinstance(x, Tensor) and not torch._C._dispatch_keys(x).raw_repr() & UNUSUAL:
-            addresses.append(address := x.data_ptr())
-            forms += x.shape, x.stride(), x.dtype, x.get_device(), address % 16
-        else:
-            return None
-    return Signature(_known(tuple(forms)), tensors, addresses)
 
+    def decorate(run: Pass) -> Pass:
+        @functools.wraps(run)
+        def call(tensors: Tensors, *settings: Hashable) -> Tensors:
+            first = tensors[0]
+            if not _can_replay(first) or registry.is_watched() or not (count := first.shape[0]):
+                return run(tensors, *settings)
+            (of_inputs, of_results), capacity = lengths_of(count, tensors, *settings), top_of_class(count)
+            # All that a kernel's wrapper may look at.
+            key, addresses, counted = [run, settings, capacity, first.get_device(), sm_carveout()], [], len(of_inputs)
+            for position, x in enumerate(tensors):
+                if x is not None:
+                    addresses.append(address := x.data_ptr())
+                    key += position, x.shape[1:] if position < counted else x.shape, x.stride(), x.dtype, address % 16
+            entry = _entry(tuple(key))
+            if entry.calls == 1 and not _is_capturing(first) and _recording.acquire(blocking=False):
+                try:
+                    entry.plan = _record(run, lengths_of(capacity, tensors, *settings)[0], tensors, settings)
+                    entry.calls = 2
+                except registry.NotReplayable:
+                    entry.calls = 2
+                finally:
+                    _recording.release()
+            if plan := entry.plan:
+                if registry.confirm(plan.choices):
+                    return plan(addresses, count, of_results)
+                entry.calls, entry.plan = 0, None
+            entry.calls = entry.calls or 1
+            return run(tensors, *settings)
 
-def replay(signature: Signature | None, operands: Sequence[Operand | None], key: tuple[Any, ...], *args: Any) -> Any:
-    """`key[0](*args)`, by its plan if it has one. The rest of the key is what the arguments hold beside tensors.
+        return call
 
-    operands: further inputs, whose forms follow from the signature and the key.
-    """
-    run = key[0]
-    if signature is None:
-        return run(*args)
-    known, tensors, addresses = signature
-    if any(operands):
-        parts = [part for operand in operands if operand for part in operand[:2]]
-        key += tuple([operand is None for operand in operands])
-        tensors, addresses = (*tensors, *parts), addresses + [part.data_ptr() for part in parts]
-    entry = known.get(key) or known.setdefault(key, _Entry())
-    if plan := entry.plan:
-        if registry.confirm(plan.choices):
-            return plan(addresses)
-        entry.calls, entry.plan = 0, None
-    inputs = [x for x in tensors if x is not None]
-    if entry.calls != 1 or not _can_replay(inputs[0]) or not _recording.acquire(blocking=False):
-        entry.calls = entry.calls or 1
-        return run(*args)
-    try:
-        with _Recorder(inputs) as recorder, registry.tracing(recorder.trace):
-            results = run(*args)
-        entry.calls, entry.plan = 2, _plan_of(recorder, results, inputs[0].device)
-    finally:
-        _recording.release()
-    return results
-
-
-def _flatten(values: Sequence[Any], key: list[Hashable], tensors: list[Tensor]) -> None:
-    for value in values:
-        if value is None or type(value) in _LEAVES:
-            key.append(value)
-        elif isinstance(value, _SEQUENCES):
-            key.append(len(value))
-            _flatten(value, key, tensors)
-        elif isinstance(value, Tensor):
-            key.append(Tensor)
-            tensors.append(value)
-        else:
-            key.append(value)
-
-
-def planned(run: Pass) -> Pass:
-    """Decorates a pass. Its arguments are tensors of one device, hashable values, and tuples and lists of these."""
-
-    @functools.wraps(run)
-    def call(*args: Any) -> Results:
-        key: list[Hashable] = [run]
-        tensors: list[Tensor] = []
-        _flatten(args, key, tensors)
-        return replay(signature_of(tensors), (), tuple(key), *args)
-
-    return cast(Pass, call)
+    return decorate

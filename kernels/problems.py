@@ -240,10 +240,6 @@ def scaled_mm(
     }
 
 
-def cast(shape: Sequence[int] = (100, 3), source: torch.dtype = BF16, dtype: torch.dtype = torch.float32) -> Arguments:
-    return {"x": (9 * random(*shape, 2, dtype=torch.float32)).to(source)[..., 1], "dtype": dtype}
-
-
 def route(tokens: int = 100, k: int = 3, experts: int = 5, dtype: torch.dtype = torch.int64) -> Arguments:
     """Some slots are unused, and the first two are bad."""
     ids = _integers(experts + 1, tokens * k)
@@ -376,7 +372,6 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
         partial(scaled_mm, TENSOR_SCALES),
         partial(scaled_mm, NO_SCALES, ("bf16", "bf16")),
     ],
-    "cast": [cast],
     "route": [route],
     "combine": [combine],
     "activate": [activate, partial(activate, Region.BLOCK, CLAMPED)],

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from moe_mx.torch_internals import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 Places = Sequence[tuple[int, int] | None]  # for each address of some launches: a buffer's index and an offset, or null
@@ -26,6 +27,10 @@ DRY_RUN = "dry run"
 
 class KernelUnavailable(RuntimeError):
     """A kernel cannot run here. A kernel raises it before it writes anything, so that another can take over."""
+
+
+class NotReplayable(Exception):
+    """A pass that is being recorded cannot have a launch plan."""
 
 
 class DryRun(Exception):
@@ -62,7 +67,9 @@ class Kernel:
     missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
     proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
     samples: Collection[Callable[[], Any]] = ()  # what its first-use check runs beside its operation's own samples
-    replayable: bool = False  # it reports each of its launches to `current_trace`, so a launch plan may replace it
+    # It reports each of its launches to `current_trace`, so a launch plan may replace it. Of tokens that a pass is
+    # given, it reads only the rows of groups, or as many as a `Counted` argument says.
+    replayable: bool = False
     fuses: Collection[str] = ()  # operations that it does without calling them, and so without a user's kernels
 
     def misfit(self, request: Request) -> str | None:
@@ -221,6 +228,8 @@ def _first_choice(request: Request, args: tuple[Any, ...]) -> Choice:
     if request.backend == DRY_RUN:
         raise DryRun(request)
     choice = choose(request)
+    if _thread.trace and _needs_check(choice.kernel, request):
+        raise NotReplayable
     while _needs_check(choice.kernel, request):
         device = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)).device
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -244,6 +253,8 @@ def dispatch(request: Request, *args: Any) -> Any:
     """Runs the best kernel for a request. One that turns out to be unavailable is struck off for this process."""
     while True:
         choice = _choices.get(request) or _first_choice(request, args)
+        if _thread.trace and not choice.kernel.replayable:
+            raise NotReplayable
         try:
             result = _run_watched(choice, args) if _watchers else choice.kernel.run(*args)
         except KernelUnavailable as error:
@@ -251,9 +262,10 @@ def dispatch(request: Request, *args: Any) -> Any:
                 raise
             _strike_off(choice.kernel, request.arch, str(error))
         else:
-            _used[request] = choice
             if _thread.trace:
                 _thread.trace.choices.append(choice)
+            else:
+                _used[request] = choice
             return result
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Groups, Operand
@@ -17,6 +16,7 @@ from moe_mx.kernels.reference.layout import from_tiles
 from moe_mx.kernels.reference.quantize import dequantize
 from moe_mx.kernels.registry import DRY_RUN, GLUE, DryRun, Kernel, KernelUnavailable, Request, arch_of
 from moe_mx.kernels.updates import Trained, joined
+from moe_mx.torch_internals import tree_map_only
 
 # These sum in an order of their own, and FP8 tensor cores keep about 14 bits. The rest must match bit for bit.
 PRODUCTS = ("grouped_gemm", "weights_gemm", "activated_gemm", "grouped_wgrad", "unquantized_wgrad", "scaled_mm")

@@ -56,9 +56,10 @@ def check_tensor(
 
 
 def check_shape(name: str, sizes: Sequence[int], shape: dict[str, int | None]) -> None:
-    if len(sizes) != len(shape) or any(
-        size is not None and _known(size != got) for size, got in zip(shape.values(), sizes, strict=True)
-    ):
+    fits = len(sizes) == len(shape)
+    for size, got in zip(shape.values(), sizes, strict=False):
+        fits = fits and (size is None or not _known(size != got))
+    if not fits:
         wanted = ", ".join(dim if size is None else f"{dim}={size}" for dim, size in shape.items())
         raise ValueError(f"{name} has shape {list(sizes)}, but must be [{wanted}]")
 

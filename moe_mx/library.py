@@ -4,26 +4,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from moe_mx.kernels.plans import UNUSUAL
+from moe_mx.torch_internals import has_dispatch_mode, is_plain
+
+Results = Sequence[Any]  # each a tensor or None
 
 # `torch.library.custom_op` would be shorter, but costs about six times as much a call.
 _library = torch.library.Library("moe_mx", "FRAGMENT")
+# An operator that writes to an argument cannot return None, so it returns an empty tensor of this many dimensions.
+ABSENT = 5
 
 
-def some_of(results: Sequence[Tensor | None]) -> Any:
-    """An operator's results, with None for those that are not wanted. Its caller may get empty tensors for them."""
-    return tuple(results)
-
-
-def _without_none(run: Callable[..., Any]) -> Callable[..., Any]:
-    def filled(*args: Any, **options: Any) -> Any:
-        results = run(*args, **options)
-        return tuple([args[0].new_empty(0) if x is None else x for x in results]) if type(results) is tuple else results
-
-    return filled
+def _register(schema: str, run: Callable[..., Any], fake: Callable[..., Any], flops: Callable[..., int] | None) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"moe_mx::{name}", fake, lib=_library)
+    packet = getattr(torch.ops.moe_mx, name)
+    if flops:
+        register_flop_formula(packet, get_raw=True)(lambda *args, **_: flops(*args))
+    return packet.default
 
 
 def define(
@@ -37,34 +38,37 @@ def define(
 
     flops: the floating-point operations of a call, from its arguments.
     """
-    schema = torch.library.infer_schema(run, mutates_args=mutates)
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(name, _without_none(run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"moe_mx::{name}", _without_none(fake), lib=_library)
-    packet = getattr(torch.ops.moe_mx, name)
-    if flops:
-        register_flop_formula(packet, get_raw=True)(lambda *args, **_: flops(*args))
-    return packet.default
+    return _register(name + torch.library.infer_schema(run, mutates_args=mutates), run, fake, flops)
 
 
-def _are_ordinary(values: Sequence[Any]) -> bool:
-    """Whether every tensor is plain memory, unlike a meta, fake, batched or distributed one."""
-    for value in values:
-        if value is None or type(value) in (str, bool, torch.dtype):
-            continue
-        if type(value) is list:
-            if not _are_ordinary(value):
-                return False
-        elif torch._C._dispatch_keys(value).raw_repr() & UNUSUAL:
-            return False
-    return True
+def tensors_named(names: Sequence[str], prefix: str = "") -> str:
+    """Optional tensors, as a schema lists them."""
+    return ", ".join(f"Tensor? {prefix}{name}" for name in names)
 
 
-def direct(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `run` in place of its operator where nothing is watching. The dispatcher is a third of a replay's time."""
+def operator(
+    signature: str,
+    results: int,
+    run: Callable[..., Results],
+    fake: Callable[..., Results],
+    flops: Callable[..., int] | None = None,
+) -> Callable[..., Results]:
+    """Like `define`, for a pass whose results may be None.
 
-    def call(*args: Any) -> Any:
-        watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or not _are_ordinary(args)
-        return op(*args) if watched else run(*args)
+    Where nothing is watching, a call goes straight to `run`, as the dispatcher takes a third of a launch plan's time.
+    """
+
+    def filled(function: Callable[..., Results]) -> Callable[..., Results]:
+        return lambda *args: tuple([args[0].new_empty((0,) * ABSENT) if x is None else x for x in function(*args)])
+
+    op = _register(f"{signature} -> ({', '.join(['Tensor'] * results)})", filled(run), filled(fake), flops)
+
+    tensors = signature.count("Tensor")  # which come first
+
+    def call(*args: Any) -> Results:
+        watched = torch.compiler.is_compiling() or has_dispatch_mode()
+        if watched or not all([is_plain(x) for x in args[:tensors] if x is not None]):
+            return [None if x.ndim == ABSENT else x for x in op(*args)]
+        return run(*args)
 
     return call

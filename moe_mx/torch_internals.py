@@ -18,6 +18,11 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
+def local_part(x: Tensor) -> Tensor:
+    """A DTensor's own shard, without autograd. Any other tensor is its own."""
+    return getattr(x, "_local_tensor", x)
+
+
 def writes_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """What an operator's schema says that it changes, of the arguments that `__torch_dispatch__` got."""
     declared = op._schema.arguments
@@ -51,6 +56,7 @@ class TakesLossScale:
 
 norm_of_each = functools.partial(torch._foreach_norm, dtype=torch.float32)
 multiply_each = torch._foreach_mul_
+
 
 # The dispatcher.
 

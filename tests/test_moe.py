@@ -3,8 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import moe_mx
-from moe_mx.kernels import registry
-from tests.helpers import assert_close, assert_same, devices, layer_problem, moe_problem, run_layer, run_moe
+from tests.helpers import assert_close, devices, moe_problem, run_moe
 
 
 def plain_moe(layer, x, score, normalize):
@@ -91,21 +90,3 @@ def test_evaluation_counts_no_load():
     layer, x, dy = moe_problem(50, "cpu", balance="bias")
     run_moe(layer.eval(), x, dy)
     assert not layer.update_balance().any() and not layer.router.bias.any()
-
-
-@devices
-def test_reuse_weights_quantizes_each_orientation_once(device, monkeypatch):
-    layer, *inputs = layer_problem(100, 64, 32, 3, 2, device)
-    expected, calls, outside, real = run_layer(layer, *inputs), [], [], moe_mx.kernels.ops.quantize_weights
-    monkeypatch.setattr(moe_mx.kernels.ops, "quantize_weights", lambda *args: calls.append(1) or real(*args))
-    with moe_mx.reuse_weights():
-        for _ in range(3):
-            assert_same(run_layer(layer, *inputs), expected)
-        assert len(calls) == 4
-        with torch.no_grad():
-            layer.down_proj.mul_(2)
-        assert_same(run_layer(layer, *inputs)[:1], [2 * expected[0]])
-        assert len(calls) == 6
-    with registry.watching(lambda request, args, result: outside.append(request.op)):
-        run_layer(layer, *inputs)
-    assert (outside.count("activated_gemm"), outside.count("weights_gemm")) == (1, 3)  # each reads the master weights

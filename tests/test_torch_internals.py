@@ -117,6 +117,14 @@ def test_a_collective_finds_its_group_by_name(one_rank):
     assert internals.wait_for(arriving).tolist() == [0, 1, 2]
 
 
+def test_a_dtensor_shows_its_own_shard(one_rank):
+    from torch.distributed.tensor import DTensor
+
+    x = torch.ones(2)
+    shard = internals.local_part(DTensor.from_local(x, dist.init_device_mesh("cpu", (1,))))
+    assert type(shard) is torch.Tensor and shard.data_ptr() == x.data_ptr() and internals.local_part(x) is x
+
+
 def test_fsdp_lists_its_shards(one_rank):
     from torch.distributed.fsdp import fully_shard
 

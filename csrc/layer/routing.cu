@@ -9,25 +9,6 @@
 constexpr int UNUSED_SLOT = -1, BAD_SLOT = -2;
 constexpr int THREADS = 256;
 
-template <class In, class Out>
-struct CastArgs {
-  const In* x;
-  Strides strides;
-  Out* out;
-  i64 count;
-  int width;
-};
-
-template <class In, class Out>
-__global__ __launch_bounds__(THREADS)
-void cast(const __grid_constant__ CastArgs<In, Out> args) {
-  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
-  if (index >= args.count) return;
-  const In value = args.x[args.strides.at(index / args.width, index % args.width)];
-  if constexpr (same<In, Out>) args.out[index] = value;
-  else args.out[index] = from_float<Out>(to_float(value));
-}
-
 struct Routing { int *offs, *slots, *tokens, *rows; };  // as in kernels/operands.py
 
 template <class Id>
@@ -35,7 +16,7 @@ struct SortArgs {
   const Id* ids;
   int *table, *first_rows;
   Routing out;
-  int slots, experts, segment_size, top_k;
+  int slots, experts, segments, segment_size, top_k;  // the segments may have room for more slots
 };
 
 DEVICE int own_segment() { return blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32; }
@@ -43,7 +24,7 @@ DEVICE int own_segment() { return blockIdx.x * (blockDim.x / 32) + threadIdx.x /
 // Calls visit(slot, id, its bucket, its entry in the table, the lanes that share it), for 32 slots at a time.
 template <class Id, class Visit>
 DEVICE void for_own_slots(const SortArgs<Id>& args, Visit visit) {
-  const int segments = ceil_div(args.slots, args.segment_size), segment = own_segment();
+  const int segments = args.segments, segment = own_segment();
   const int end = min(args.slots, (segment + 1) * args.segment_size);
   for (int first = segment * args.segment_size; first < end; first += 32) {
     const int slot = first + threadIdx.x % 32;
@@ -59,7 +40,7 @@ DEVICE int rank_among(u32 lanes) { return __popc(lanes & ((1u << threadIdx.x % 3
 
 template <class Id>
 DEVICE void count_own_slots(const SortArgs<Id>& args) {
-  const int segments = ceil_div(args.slots, args.segment_size), segment = own_segment();
+  const int segments = args.segments, segment = own_segment();
   for (int bucket = threadIdx.x % 32; bucket <= args.experts && segment < segments; bucket += 32)
     args.table[i64(bucket) * segments + segment] = 0;
   __syncwarp();
@@ -116,7 +97,7 @@ __global__ __launch_bounds__(1024)
 void sort_few_slots(const __grid_constant__ SortArgs<Id> args) {
   count_own_slots(args);
   __syncthreads();
-  const int segments = threadIdx.x <= args.experts ? ceil_div(args.slots, args.segment_size) : 0;
+  const int segments = threadIdx.x <= args.experts ? args.segments : 0;
   int *own = args.table + threadIdx.x * segments, counts[32], total = 0, all = 0;
   UNROLL for (int i = 0; i < 32; ++i) counts[i] = i < segments ? own[i] : 0;
   UNROLL for (int i = 0; i < 32; total += counts[i++]) if (i < segments) own[i] = total;
@@ -166,14 +147,14 @@ struct SumBySlotArgs {
   const int* slots;
   Groups groups;
   float* out;
-  int parts, rows;
+  int parts, rows, count;  // of the slots, which may be more than the rows
 };
 
 // Each row's slot gets the sum of the row's `partial` [parts, rows] and of its `base`, or 0 if the row is in no group.
 __global__ __launch_bounds__(THREADS)
 void sum_by_slot(const __grid_constant__ SumBySlotArgs args) {
   const int row = blockIdx.x * THREADS + threadIdx.x;
-  if (row >= args.rows) return;
+  if (row >= args.count) return;
   const int slot = RowWeights{nullptr, args.slots}.slot(row);
   float sum = 0;
   if (row < args.groups.starts[args.groups.num_groups]) {

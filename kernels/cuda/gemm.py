@@ -136,7 +136,7 @@ def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulat
     multiply(scaled(a), scaled(b), groups, None, out, accumulate)
 
 
-@cuda_kernel("grouped_wgrad", formats=("e4m3",))
+@cuda_kernel("grouped_wgrad", formats=("e4m3",), replayable=False)  # it expands unused chunks too
 def grouped_wgrad_via_bf16(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
     multiply(_expanded(a), _expanded(b), groups, None, out, accumulate)
 

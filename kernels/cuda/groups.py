@@ -16,7 +16,7 @@ def plan_groups(offs: Tensor, rows: int) -> Groups:
     count = offs.shape[0]
     chunks = max_chunks(rows, count)
     tables = offs.new_empty(count + 1), offs.new_empty(count + 1), offs.new_empty((chunks, 4))
-    out = Groups(*tables, offs.new_empty(1, dtype=torch.float32), offs.new_empty(1), rows)
+    out = Groups(*tables, offs.new_empty(1, dtype=torch.float32), offs.new_empty(1), int(rows))
     launch(PLAN_GROUPS, (), offs, 1, offs=offs, out=out, rows=rows, max_chunks=chunks)
     return out
 

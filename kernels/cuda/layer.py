@@ -5,23 +5,14 @@ from torch import Tensor
 
 from moe_mx.kernels.cuda.common import cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.runtime.driver import Entry, launch
-from moe_mx.kernels.operands import Groups, Routing, RowWeights, ceil_div, round_up
+from moe_mx.kernels.operands import Counted, Groups, Routing, RowWeights, ceil_div, round_up
 
-CAST = Entry("layer/routing.cu", "cast", 256)
 COUNT_SLOTS = Entry("layer/routing.cu", "count_slots", 256)
 SUM_ROWS = Entry("layer/routing.cu", "sum_rows", 256)
 PLACE_SLOTS = Entry("layer/routing.cu", "place_slots", 256)
 SORT_FEW_SLOTS = Entry("layer/routing.cu", "sort_few_slots", 1024)
 COMBINE = Entry("layer/routing.cu", "combine", 256)
 SUM_BY_SLOT = Entry("layer/routing.cu", "sum_by_slot", 256)
-
-
-@cuda_kernel("cast")
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    out, count, strides = x.new_empty(x.shape, dtype=dtype), x.numel(), (0, *x.stride())[-2:]
-    blocks = ceil_div(count, CAST.threads)
-    launch(CAST, (x.dtype, dtype), x, blocks, x=x, strides=strides, out=out, count=count, width=x.shape[-1])
-    return out
 
 
 @cuda_kernel("route")
@@ -36,7 +27,7 @@ def route(expert_ids: Tensor, num_experts: int) -> Routing:
         table.new_empty(num_experts), table.new_empty(count), table.new_empty(count), table.new_empty(expert_ids.shape)
     )
     template, blocks = (expert_ids.dtype,), max(1, ceil_div(segments, COUNT_SLOTS.threads // 32))
-    sizes = dict(slots=count, experts=num_experts, segment_size=segment_size, top_k=top_k)
+    sizes = dict(slots=Counted(count), experts=num_experts, segments=segments, segment_size=segment_size, top_k=top_k)
     fields = dict(ids=expert_ids, table=table, first_rows=first_rows, out=routing, **sizes)
     if segments <= SORT_FEW_SLOTS.threads // 32 and num_experts < SORT_FEW_SLOTS.threads:
         launch(SORT_FEW_SLOTS, template, table, 1, **fields)
@@ -54,16 +45,17 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     out = x.new_empty((tokens, width), dtype=dtype)
     template = (x.dtype, dtype, in_vectors(x), min(top_k, 4))
     blocks = ceil_div(tokens * ceil_div(width, 8), COMBINE.threads)
-    launch(COMBINE, template, x, blocks, x=x, slot_rows=rows, out=out, tokens=tokens, top_k=top_k, width=width)
+    launch(COMBINE, template, x, blocks, x=x, slot_rows=rows, out=out, tokens=Counted(tokens), top_k=top_k, width=width)
     return out
 
 
 def sum_by_slot(partial: Tensor, base: Tensor | None, weights: RowWeights, groups: Groups) -> Tensor:
     """The routing weights' gradient, from `partial` [parts, rows] and, if given, an earlier gradient."""
     parts, rows = partial.shape
-    out, blocks = partial.new_empty(rows), ceil_div(rows, SUM_BY_SLOT.threads)
+    count = Counted(rows if weights.slots is None else len(weights.slots))
+    out, blocks = partial.new_empty(count), ceil_div(count, SUM_BY_SLOT.threads)
     launch(
         SUM_BY_SLOT, (), out, blocks,
-        partial=partial, base=base, slots=weights.slots, groups=groups, out=out, parts=parts, rows=rows,
+        partial=partial, base=base, slots=weights.slots, groups=groups, out=out, parts=parts, rows=rows, count=count,
     )  # fmt: skip
     return out

@@ -6,7 +6,18 @@ from torch import Tensor
 from moe_mx.kernels import ops
 from moe_mx.kernels.cuda.common import TILE_THREADS, cuda_kernel, in_vectors
 from moe_mx.kernels.cuda.runtime.driver import Entry, launch
-from moe_mx.kernels.operands import BLOCK, TILE, Groups, Operand, Region, RoutedTokens, Tokens, ceil_div, round_up
+from moe_mx.kernels.operands import (
+    BLOCK,
+    TILE,
+    Counted,
+    Groups,
+    Operand,
+    Region,
+    RoutedTokens,
+    Tokens,
+    ceil_div,
+    round_up,
+)
 
 TOKENS = Entry("quantize/quantize.cu", "quantize_tokens", TILE_THREADS)
 MATRICES = Entry("quantize/quantize.cu", "quantize_matrices", TILE_THREADS)
@@ -37,7 +48,7 @@ def quantize(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
     return codes[..., :depth].contiguous(), scales[..., : ceil_div(depth, BLOCK)].contiguous()
 
 
-@cuda_kernel("dequantize", formats=("e4m3",))
+@cuda_kernel("dequantize", formats=("e4m3",), replayable=False)  # it reads rows of no group too
 def dequantize(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype) -> Tensor:
     batch, rows, _ = codes.shape
     out = codes.new_empty((batch, rows, depth), dtype=dtype)
@@ -74,8 +85,8 @@ def scatter(x: RoutedTokens, groups: Groups, rounding: str) -> Operand:
     scales = out.scales.new_empty((tokens, tiles))
     launch(
         SCATTER_CODES, (values.dtype,), values, ceil_div(scales.numel() * TILE, SCATTER_CODES.threads * 16),
-        x=values, row_stride=values.stride(0), places=x.places, codes=out.codes, token_scales=scales, tokens=tokens,
-        top_k=top_k, rows=groups.rows, width=width, rceil=rounding == "rceil",
+        x=values, row_stride=values.stride(0), places=x.places, codes=out.codes, token_scales=scales,
+        tokens=Counted(tokens), top_k=top_k, rows=groups.rows, width=width, rceil=rounding == "rceil",
     )  # fmt: skip
     launch(
         GATHER_SCALES, (), values, groups.num_chunks,

@@ -12,11 +12,6 @@ from moe_mx.kernels.registry import GLUE, register
 TAGS = ("deterministic", GLUE)
 
 
-@register("cast", "torch", 0, tags=TAGS)
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).contiguous()
-
-
 @register("route", "torch", 0, tags=TAGS)
 def route(expert_ids: Tensor, num_experts: int) -> Routing:
     ids = expert_ids.flatten().long()
@@ -39,7 +34,9 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
 def by_slot(terms: Tensor, weights: RowWeights, groups: Groups) -> Tensor:
     """Each row's sum of `terms` [rows, width] in the place of its weight, and 0 for a row of no group."""
     sums = torch.where(in_use(groups)[:, 0], terms.sum(1), 0)
-    return sums if weights.slots is None else torch.empty_like(sums).scatter_(0, weights.slots.long(), sums)
+    if weights.slots is None:
+        return sums
+    return sums.new_zeros(len(weights.slots)).scatter_(0, weights.slots[: len(sums)].long(), sums)
 
 
 def _of_each_row(bias: Tensor, groups: Groups) -> Tensor:

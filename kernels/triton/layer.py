@@ -49,7 +49,7 @@ def activate_backward(
     backend: str,
 ) -> ActivationGradients:
     """Three tiles in and three out are more than a program's registers hold, so this quantizes in passes of its own."""
-    dh, dweights = torch.empty_like(h), None if weights.values is None else torch.empty_like(weights.values)
+    dh, dweights = torch.empty_like(h), None if weights.values is None else torch.zeros_like(weights.values)
     activated = torch.empty_like(grad) if regions[2] else None
     args = grad, h, *weights, groups.starts[-1:], dh, activated, dweights, *grad.shape, *_constants(activation), HEIGHT
     launch("activations.activate_backward", ceil_div(len(h), HEIGHT), h.device, *args)

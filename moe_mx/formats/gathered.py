@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from moe_mx.formats.weight import Weight
+from moe_mx.torch_internals import make_wrapper_subclass, no_torch_function, return_and_correct_aliasing
 
 aten = torch.ops.aten
 
@@ -19,10 +19,10 @@ class GatheredCodes(Tensor):
 
     codes: Tensor
     scales: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Self:
-        made = Tensor._make_wrapper_subclass(cls, codes.shape, codes.stride(), dtype=dtype, device=codes.device)
+        made = make_wrapper_subclass(cls, codes.shape, codes.stride(), dtype=dtype, device=codes.device)
         made.codes, made.scales = codes, scales
         return made
 

@@ -1,14 +1,13 @@
 """The weight operand: one projection of every expert, however it is stored."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_mx.config import Settings
 from moe_mx.formats.codes import Codes
-from moe_mx.formats.reuse import reused
 from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, ceil_div
@@ -21,6 +20,24 @@ class LowRank(NamedTuple):
     b: Tensor  # [E, out, rank], in a's dtype; likewise if its transpose is
 
 
+class Slots(NamedTuple):
+    """A `Weight`'s tensors as they cross the border of an operator, or one thing about each, such as its gradient."""
+
+    master: Any = None
+    bias: Any = None
+    lora_a: Any = None
+    lora_b: Any = None
+    codes: Any = None
+    scales: Any = None
+
+    def without_bias(self) -> "Slots":
+        return Slots(self.master, None, *self[2:])
+
+    def wanted(self) -> tuple[bool, bool, bool]:
+        """Of flags: whether the gradients of the master, of the bias and of the factors are."""
+        return self.master, self.bias, self.lora_a or self.lora_b
+
+
 class Weight(NamedTuple):
     """Matrices [E, out, in], of any strides. GEMMs multiply the codes if there are any, and else the master."""
 
@@ -30,26 +47,17 @@ class Weight(NamedTuple):
     codes: Tensor | None = None  # uint8; e2m1 packs two a byte along `in`
     scales: Tensor | None = None  # one for each tile, e8m0 or float32, or e8m0 for each block of 32 along `in`
     format: str = "e4m3"  # of the codes; with a scale for each tile, always e4m3
-    operand: Operand | None = None  # set by `ready`
     low_rank: LowRank | None = None
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor | None], format: str, main_grad: Tensor | None = None) -> "Weight":
-        """The inverse of `tensors`."""
-        master, bias, codes, scales, *factors = tensors
-        return cls(master, bias, main_grad, codes, scales, format, None, LowRank(*factors) if factors else None)  # type: ignore[arg-type]
+    def of(cls, slots: Sequence[Any], format: str, main_grad: Tensor | None = None) -> "Weight":
+        """The inverse of `slots`."""
+        master, bias, a, b, codes, scales = slots
+        return cls(master, bias, main_grad, codes, scales, format, None if a is None else LowRank(a, b))
 
-    def tensors(self, bias: bool = True) -> list[Tensor | None]:
-        """What an operator reads, and autograd saves."""
-        return [self.master, self.bias if bias else None, self.codes, self.scales, *(self.low_rank or ())]
-
-    def rest(self) -> "Weight":
-        """All but what gets a gradient, which an autograd Function must take as arguments of its own."""
-        return Weight(None, None, self.main_grad, self.codes, self.scales, self.format)
-
-    def having(self, master: Tensor | None, bias: Tensor | None) -> "Weight":
-        """The inverse of `rest`."""
-        return Weight(master, bias, self.main_grad, self.codes, self.scales, self.format)
+    def slots(self) -> Slots:
+        a, b = self.low_rank or (None, None)
+        return Slots(self.master, self.bias, a, b, self.codes, self.scales)
 
     @property
     def data(self) -> Tensor:
@@ -96,44 +104,22 @@ class Weight(NamedTuple):
     def needs_widening(self, s: Settings) -> bool:
         return self.format == "e2m1" and s.tile is Region.TILE
 
-    def _quantized(self, transposed: bool, s: Settings, rounding: str) -> Operand:
-        return ops.quantize_weights(self.stored(transposed).values, s.tile, rounding, s.backend)
-
-    def _in_mxfp4(self, s: Settings) -> Operand:
+    def prepared(self, s: Settings) -> "Weight":
+        """For a pass: with a float32 bias, and with a master that is to be multiplied in MXFP4 rounded to it."""
+        w = self if self.bias is None else self._replace(bias=self.bias.float().contiguous())
+        if s.weights == "e4m3" or self.codes is not None:
+            return w
         backend = "auto" if s.backend == "cuda" else s.backend  # CUDA has no quantizer for e2m1
-        return Operand(*ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1"), Region.BLOCK)
+        codes, scales = ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1")
+        return w._replace(codes=codes, scales=scales, format="e2m1")
 
-    def kept(self, transposed: bool, s: Settings) -> Operand | None:
-        """The master's codes, if they exist before the pass: those that `reuse_weights` keeps, or all in MXFP4."""
-        if self.codes is not None:
+    def operand(self, transposed: bool, s: Settings) -> Operand | None:
+        """Forward's operand, for codes with a scale for each block. A GEMM reads all others as they are `stored`."""
+        if self.scales is None or self.by_tile or transposed or self.needs_widening(s):
             return None
-        if s.weights == "e2m1":
-            return reused(self.data, ("e2m1", s.rounding, s.backend), lambda: self._in_mxfp4(s)) or self._in_mxfp4(s)
-        how = transposed, s.tile, s.rounding, s.backend
-        return reused(self.data, how, lambda: self._quantized(transposed, s, s.rounding))
-
-    def ready(self, kept: Operand | None, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
-        """For one pass: with a float32 bias, and with its operand if that exists before the GEMM runs.
-
-        for_several: the pass multiplies it more than once, so that quantizing it first pays.
-        """
-        operand = kept
-        if kept and s.weights == "e2m1":
-            return self._replace(codes=kept.codes, scales=kept.scales, format="e2m1").ready(None, transposed, s)
-        if self.codes is None:
-            operand = self._quantized(transposed, s, s.rounding) if for_several and not kept else kept
-        elif not (self.by_tile or transposed or self.needs_widening(s)):
-            strict = self.format == "e4m3" and s.tile is Region.BLOCK
+        if self.format != "e4m3" or s.tile is not Region.BLOCK:
             # Under rceil, quantizing values that are MX already changes none but by sharing their scales.
-            operand = self._blocks(s) if strict else self._quantized(False, s, "rceil")
-        bias = None if self.bias is None else ops.cast(self.bias, torch.float32, s.backend)
-        return Weight(self.master, bias, self.main_grad, self.codes, self.scales, self.format, operand, self.low_rank)
-
-    def oriented(self, transposed: bool, s: Settings, for_several: bool = False) -> "Weight":
-        return self.ready(self.kept(transposed, s), transposed, s, for_several)
-
-    def _blocks(self, s: Settings) -> Operand:
-        assert self.scales is not None
+            return ops.quantize_weights(self.values(), s.tile, "rceil", s.backend)
         experts, out, width = self.shape
         tiles = experts, ceil_div(out, TILE), ceil_div(width, TILE), TILE_SCALES
         return Operand.of_codes(self.data, ops.to_blocked(self.scales, s.backend).view(tiles), Region.BLOCK)

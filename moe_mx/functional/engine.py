@@ -4,64 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe_mx.formats.weight import Weight
 from moe_mx.library import define
-
-# The engine raises when it is asked about a leaf of `autograd.grad`, and that takes longer than a launch plan. So after
-# such a pass, and until a plain `backward`, leaves enter the next calls as views.
-_met_returned_leaf = False
+from moe_mx.torch_internals import compiled_node, fate_of, local_part, runs_every_node
 
 
-def _fate(node: Any) -> str:
-    """What the running pass does with a node: "runs", "skips", or for a leaf of `autograd.grad`, "returns"."""
-    global _met_returned_leaf
-    try:
-        return "runs" if torch._C._will_engine_execute_node(node) else "skips"
-    except RuntimeError:
-        _met_returned_leaf = True
-        return "returns"
+def _following(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
 
 
-def as_inputs(tensors: Sequence[Any]) -> Sequence[Any]:
-    """The tensors, or views of them, as a Function should take them in eager mode."""
-    if not _met_returned_leaf:
-        return tensors
-    return [x[...] if x is not None and x.requires_grad and x.is_leaf else x for x in tensors]
-
-
-def _edge(ctx: Any, position: int) -> Any:
-    """The node that takes an input's gradient."""
-    return [node for node, _ in ctx.next_functions if node is not None][sum(ctx.needs_input_grad[:position])]
-
-
-def wanted(ctx: Any) -> list[bool]:
+def wanted(ctx: Any) -> Sequence[bool]:
     """`needs_input_grad`, less what this pass leaves out, as `autograd.grad(loss, x)` does the weights."""
-    global _met_returned_leaf
-    if torch.compiler.is_compiling():
-        return list(ctx.needs_input_grad)
-    if torch.autograd._is_checkpoint_valid():  # only if the pass runs every node
-        _met_returned_leaf = False
-        return list(ctx.needs_input_grad)
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [needed and _fate(next(nodes)) != "skips" for needed in ctx.needs_input_grad]
+    if torch.compiler.is_compiling() or runs_every_node():
+        return ctx.needs_input_grad
+    nodes = iter(_following(ctx))
+    return [needed and fate_of(next(nodes)) != "skips" for needed in ctx.needs_input_grad]
 
 
 def left_out(w: Weight) -> bool:
     """Whether a compiled backward, which computes every gradient, must keep this one from its `main_grad`."""
-    if w.main_grad is None or w.master is None:
+    if w.main_grad is None or w.master is None or (node := compiled_node()) is None:
         return False
-    node: Any = torch._C._current_autograd_node()
-    # A CUDA graph would repeat this pass's choice in every later one.
-    if type(node).__name__ != "CompiledFunctionBackward" or (
-        w.master.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        return False
-    leaves = (
-        leaf for leaf, _ in node.next_functions if type(getattr(leaf, "variable", None)) in (Tensor, nn.Parameter)
-    )
-    return {_fate(leaf) for leaf in leaves if leaf.variable.data_ptr() == w.master.data_ptr()} == {"skips"}
+    if w.master.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False  # a CUDA graph would repeat this pass's choice in every later one
+    leaves = (leaf for leaf in _following(node) if hasattr(leaf, "variable"))
+    own = (leaf for leaf in leaves if local_part(leaf.variable).data_ptr() == w.master.data_ptr())
+    return set(map(fate_of, own)) == {"skips"}
 
 
 def _offset_flag(x: Tensor) -> Tensor:
@@ -83,27 +53,17 @@ def accumulator(main_grad: Tensor | None) -> Tensor | None:
     return main_grad
 
 
-def _is_returned(node: Any) -> bool:
-    """Whether `autograd.grad` returns the gradient of the leaf behind a chain of views and casts."""
-    while len(following := [each for each, _ in node.next_functions if each is not None]) == 1:
+def after_accumulating(ctx: Any, position: int, master: Tensor, main_grad: Tensor, total: Any) -> Tensor | None:
+    """What autograd gets for the master at this position of the inputs. Its gradient is in `total`, the accumulator."""
+    if total is not main_grad:
+        main_grad.add_(total)
+    if torch.compiler.is_compiling() or runs_every_node():
+        return None
+    node = _following(ctx)[sum(ctx.needs_input_grad[:position])]
+    while len(following := _following(node)) == 1:  # through views and casts
         node = following[0]
-    return _fate(node) == "returns"
-
-
-def weight_gradient(
-    ctx: Any, position: int, result: Tensor, master: Tensor, main_grad: Tensor | None, accumulated: Tensor | None
-) -> Tensor | None:
-    """What autograd gets for the master at this position of the inputs, if it is wanted.
-
-    `result` is the operator's, and `accumulated` the `accumulator` of `main_grad`.
-    """
-    if main_grad is None or accumulated is None:
-        return result
-    if accumulated is not main_grad:
-        main_grad.add_(accumulated)
-    elif not torch.compiler.is_compiling() and _is_returned(_edge(ctx, position)):
-        return torch.zeros_like(master)  # pipeline schedules ask for it by `autograd.grad`, and refuse None
-    return None
+    # Pipeline schedules ask for the gradient by `autograd.grad`, and refuse None.
+    return torch.zeros_like(master) if fate_of(node) == "returns" else None
 
 
 def empty_gradients(w: Weight, of_master: bool, of_bias: bool) -> list[Tensor | None]:

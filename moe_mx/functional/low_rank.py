@@ -5,6 +5,7 @@
 x and dy are rowwise operands in the fused MLP, and floats on the generic route. Backward computes t again.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from moe_mx import checks
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import Groups, Operand
-from moe_mx.library import define, some_of
+from moe_mx.library import define, operator
 
 Wide = Operand | Tensor | None
 
@@ -68,17 +69,22 @@ def _add_fake(y: Tensor, *_: Any) -> Tensor:
 
 def _add_backward(
     dy: Tensor, x: Tensor, a: Tensor, b: Tensor, offs: Tensor, want_dx: bool, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Sequence[Tensor | None]:
     dx, groups = x.new_zeros(x.shape) if want_dx else None, ops.plan_groups(offs.contiguous(), len(x), backend)
-    return some_of([dx, *backward(dy, x, LowRank(a, b), groups, dx, backend)])
+    return dx, *backward(dy, x, LowRank(a, b), groups, dx, backend)
 
 
 def _add_backward_fake(dy: Tensor, x: Tensor, a: Tensor, b: Tensor, _: Tensor, want_dx: bool, __: str) -> Any:
-    return some_of([x.new_empty(x.shape) if want_dx else None, *empty_gradients(LowRank(a, b))])
+    return x.new_empty(x.shape) if want_dx else None, *empty_gradients(LowRank(a, b))
 
 
 add_op = define("_add_low_rank", _add, _add_fake)
-add_backward_op = define("_add_low_rank_backward", _add_backward, _add_backward_fake)
+add_backward_op = operator(
+    "_add_low_rank_backward(Tensor dy, Tensor x, Tensor a, Tensor b, Tensor offs, bool want_dx, str backend)",
+    3,
+    _add_backward,
+    _add_backward_fake,
+)
 
 
 class AddLowRank(torch.autograd.Function):
@@ -93,6 +99,4 @@ class AddLowRank(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         checks.refuse_double_backward()
-        want_dx = ctx.needs_input_grad[1]
-        dx, da, db = add_backward_op(dy, *ctx.saved_tensors, want_dx, ctx.backend)
-        return dy, dx if want_dx else None, da, db, None, None
+        return dy, *add_backward_op(dy, *ctx.saved_tensors, ctx.needs_input_grad[1], ctx.backend), None, None

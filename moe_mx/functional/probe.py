@@ -14,6 +14,7 @@ from moe_mx.config import Settings
 from moe_mx.formats.weight import Weight
 from moe_mx.kernels import ops, registry
 from moe_mx.kernels.operands import Groups, Region, Tokens
+from moe_mx.torch_internals import local_part
 
 PRODUCTS = ("forward", "dgrad", "wgrad")
 
@@ -100,7 +101,7 @@ class Observer:
     def _name(self, w: Weight) -> str:
         # Looked up on every call, as FSDP2 swaps a module's parameters while it runs.
         for name, parameter in self.model.named_parameters():
-            if getattr(parameter, "_local_tensor", parameter).data_ptr() == w.data.data_ptr():
+            if local_part(parameter).data_ptr() == w.data.data_ptr():
                 return name
         return "other " + "x".join(map(str, w.data.mT.shape))
 

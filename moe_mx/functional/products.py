@@ -1,4 +1,4 @@
-"""The three products of one projection, for each expert e. `w` is `ready` for its pass."""
+"""The three products of one projection, for each expert e. `w` is `prepared`."""
 
 import torch
 from torch import Tensor
@@ -16,11 +16,11 @@ def _multiply(
 ) -> Tensor:
     assert a is not None
     out = a.codes.new_empty((groups.rows, w.shape[2 if transposed else 1]), dtype=dtype)
-    if w.operand is None:
+    if (operand := w.operand(transposed, s)) is None:
         stored = w.widened(transposed, groups, s.backend) if w.needs_widening(s) else w.stored(transposed)
         ops.weights_gemm(a, stored, s.rounding, groups, bias, out, s.backend)
     else:
-        ops.grouped_gemm(a, w.operand, groups, bias, out, s.backend)
+        ops.grouped_gemm(a, operand, groups, bias, out, s.backend)
     return out
 
 
@@ -42,7 +42,7 @@ def activated(
 ) -> tuple[Tensor, Operand]:
     """h, which is `forward` with w's bias and low-rank update, and the rowwise operand of its weighted activation."""
     assert x is not None
-    if w.operand is None and not w.low_rank and not w.needs_widening(s):
+    if not w.low_rank and (w.codes is None or w.by_tile):
         h = x.codes.new_empty((groups.rows, w.shape[1]), dtype=dtype)
         return h, ops.activated_gemm(x, w.stored(False), s.rounding, groups, w.bias, h, activation, weights, s.backend)
     h = forward(x, w, w.bias, groups, torch.float32 if w.low_rank else dtype, s)

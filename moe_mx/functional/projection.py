@@ -7,33 +7,65 @@ import torch
 from torch import Tensor
 
 from moe_mx import checks
-from moe_mx.config import Config, Settings, encode, resolve
-from moe_mx.formats.weight import Weight
+from moe_mx.config import Config, encode, resolve
+from moe_mx.formats.weight import Slots, Weight
 from moe_mx.functional import engine, probe, products
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import TILE, Operand, Region, Tokens, max_chunks
+from moe_mx.kernels.operands import TILE, Counted, Operand, Region, Tokens, max_chunks
 from moe_mx.kernels.plans import planned
-from moe_mx.library import define, direct, some_of
+from moe_mx.library import operator, tensors_named
+
+Tensors = Sequence[Any]  # each a tensor or None
 
 
-@planned
-def _run_forward(x: Tokens, w: Weight, offs: Tensor, dtype: torch.dtype, keep_x: bool, s: Settings) -> list[Tensor]:
-    groups = ops.plan_groups(offs, len(x.values), s.backend)
+def _forward_lengths(count: int, tensors: Tensors, *_: Any) -> tuple[Any, Any]:
+    offs = tensors[2]
+    return (count, count), (count, *(max_chunks(count, offs.shape[0]),) * 2)
+
+
+@planned(_forward_lengths)
+def _run_forward(tensors: Tensors, format: str, dtype: torch.dtype, keep_x: bool, config: str) -> Tensors:
+    x, x_scales, offs, *slots = tensors
+    w, tokens, s = Weight.of(slots, format), Tokens(x, x_scales), resolve(config, x.device)
+    groups = ops.plan_groups(offs, Counted(len(x)), s.backend)
     # Codes pass through the quantizer to reach the grouped layout. Under rceil that changes no value.
-    rounding = s.rounding if x.scales is None else "rceil"
-    rowwise, colwise = ops.quantize_tokens(x, groups, s.row, s.tile if keep_x else None, rounding, s.backend)
+    rounding = s.rounding if x_scales is None else "rceil"
+    rowwise, colwise = ops.quantize_tokens(tokens, groups, s.row, s.tile if keep_x else None, rounding, s.backend)
     y = products.forward(rowwise, w, w.bias, groups, dtype, s)
     if probe.observer:
-        probe.observer.forward(x, w, groups, s)
-    return [y] if colwise is None else [y, colwise.codes, colwise.scales]
+        probe.observer.forward(tokens, w, groups, s)
+    return (y, None, None) if colwise is None else (y, colwise.codes, colwise.scales)
 
 
-@planned
-def _run_backward(
-    dy: Tensor, x: Sequence[Tensor], w: Weight, offs: Tensor, wanted: Sequence[bool], dx_dtype: torch.dtype, s: Settings
-) -> Sequence[Tensor | None]:
-    want_dx, want_dw, want_dbias = wanted
-    groups, quantized_wgrad = ops.plan_groups(offs, len(dy), s.backend), want_dw and not s.high_wgrad
+def _forward(x: Tensor, x_scales: Tensor | None, offs: Tensor, *rest: Any) -> Tensors:
+    *slots, format, dtype, keep_x, config = rest
+    checks.check_offset_values(offs, x.shape[0])
+    w, x_scales = Weight.of(slots, format).prepared(resolve(config, x.device)), _contiguous(x_scales)
+    return _run_forward((x, x_scales, offs.contiguous(), *w.slots()), w.format, dtype, keep_x, config)
+
+
+def _forward_fake(x: Tensor, _: Any, __: Any, *rest: Any) -> Tensors:
+    *slots, format, dtype, keep_x, _ = rest
+    experts, out, _ = Weight.of(slots, format).shape
+    colwise = Operand.empty(max_chunks(x.shape[0], experts), x.shape[1], TILE, Region.BLOCK, x.device)
+    return x.new_empty((x.shape[0], out), dtype=dtype), *(colwise[:2] if keep_x else (None, None))
+
+
+def _forward_flops(x: Tensor, _: Any, __: Any, *rest: Any) -> int:
+    *slots, format, _, _, _ = rest
+    return x.shape[0] * engine.flops_a_row(Weight.of(slots, format))
+
+
+def _backward_lengths(count: int, tensors: Tensors, *_: Any) -> tuple[Any, Any]:
+    offs = tensors[4]
+    return (count, count, *(max_chunks(count, offs.shape[0]),) * 2), (count,)
+
+
+@planned(_backward_lengths)
+def _run_backward(tensors: Tensors, format: str, wanted: Sequence[bool], dx_dtype: torch.dtype, config: str) -> Tensors:
+    (dy, x, x_codes, x_scales, offs, *slots, main_grad), (want_dx, want_dw, want_dbias) = tensors, wanted
+    w, s = Weight.of(slots, format, main_grad), resolve(config, dy.device)
+    groups, quantized_wgrad = ops.plan_groups(offs, Counted(len(dy)), s.backend), want_dw and not s.high_wgrad
     rowwise = colwise = dw = None
     if want_dx or quantized_wgrad:
         regions = s.row if want_dx else None, s.row if quantized_wgrad else None
@@ -41,115 +73,93 @@ def _run_backward(
     dx = products.dgrad(rowwise, w, groups, dx_dtype, s) if want_dx else None
     del rowwise
     if quantized_wgrad:
-        dw = products.wgrad(colwise, Operand(x[0].contiguous(), x[1].contiguous(), s.tile), w, groups, s)
+        dw = products.wgrad(colwise, Operand(x_codes, x_scales, s.tile), w, groups, s)
     elif want_dw:
-        dw = products.wgrad(dy, x[0], w, groups, s)
+        dw = products.wgrad(dy, x, w, groups, s)
     dbias = ops.group_sums(dy, groups, s.backend) if want_dbias else None
     if probe.observer:
         probe.observer.backward(Tokens(dy), w, groups, s, want_dx, quantized_wgrad)
     return dx, dw, dbias
 
 
-def _forward(
-    x: Tensor,
-    x_scales: Tensor | None,
-    w: Sequence[Tensor | None],
-    format: str,
-    offs: Tensor,
-    dtype: torch.dtype,
-    keep_x: bool,
-    config: str,
-) -> list[Tensor]:
-    """Returns y and, if `keep_x`, the codes and scales of x for wgrad. x is floats, or codes with scales."""
-    s = resolve(config, x.device)
-    checks.check_offset_values(offs, len(x))
-    tokens = Tokens(x, None if x_scales is None else x_scales.contiguous())
-    return _run_forward(tokens, Weight.of(w, format).oriented(False, s), offs.contiguous(), dtype, keep_x, s)
+def _backward(dy: Tensor, x: Tensor | None, x_codes: Any, x_scales: Any, offs: Tensor, *rest: Any) -> Tensors:
+    *slots, main_grad, format, (want_dx, want_dw, want_dbias), dx_dtype, config = rest
+    w = Weight.of(slots, format, main_grad)
+    wanted = want_dx, want_dw and not engine.left_out(w), want_dbias
+    w = w.prepared(resolve(config, dy.device)) if want_dx else w
+    tensors = dy, x, _contiguous(x_codes), _contiguous(x_scales), offs.contiguous(), *w.slots(), main_grad
+    return _run_backward(tensors, w.format, wanted, dx_dtype, config)
 
 
-def _forward_fake(
-    x: Tensor, x_scales: Tensor | None, w: Sequence[Tensor | None], format: str, *rest: Any
-) -> list[Tensor]:
-    _, dtype, keep_x, _ = rest
-    experts, out, _ = Weight.of(w, format).shape
-    y = x.new_empty((x.shape[0], out), dtype=dtype)
-    if not keep_x:
-        return [y]
-    return [y, *Operand.empty(max_chunks(x.shape[0], experts), x.shape[1], TILE, Region.BLOCK, x.device)[:2]]
+def _backward_fake(dy: Tensor, *rest: Any) -> Tensors:
+    *slots, main_grad, format, wanted, dx_dtype, _ = rest[4:]
+    w = Weight.of(slots, format, main_grad)
+    dx = dy.new_empty((dy.shape[0], w.shape[2]), dtype=dx_dtype) if wanted[0] else None
+    return dx, *engine.empty_gradients(w, *wanted[1:])
 
 
-def _backward(
-    dy: Tensor,
-    x: Sequence[Tensor],
-    w: Sequence[Tensor | None],
-    format: str,
-    offs: Tensor,
-    main_grad: Tensor | None,
-    wanted: Sequence[bool],
-    dx_dtype: torch.dtype,
-    config: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns dx, dw and dbias. For wgrad, x is codes and scales, or floats."""
-    s, weight = resolve(config, dy.device), Weight.of(w, format, main_grad)
-    wanted = wanted[0], wanted[1] and not engine.left_out(weight), wanted[2]
-    weight = weight.oriented(True, s) if wanted[0] else weight
-    return some_of(_run_backward(dy, x, weight, offs.contiguous(), wanted, dx_dtype, s))
+def _backward_flops(dy: Tensor, *rest: Any) -> int:
+    *slots, _, format, wanted, _, _ = rest[4:]
+    return dy.shape[0] * engine.flops_a_row(Weight.of(slots, format)) * (wanted[0] + wanted[1])
 
 
-def _backward_fake(
-    dy: Tensor, x: Sequence[Tensor], w: Sequence[Tensor | None], format: str, *rest: Any
-) -> tuple[Tensor, ...]:
-    _, main_grad, wanted, dx_dtype, _ = rest
-    weight = Weight.of(w, format, main_grad)
-    dx = dy.new_empty((dy.shape[0], weight.shape[2]), dtype=dx_dtype) if wanted[0] else None
-    return some_of([dx, *engine.empty_gradients(weight, *wanted[1:])])
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return x if x is None else x.contiguous()
 
 
-def _forward_flops(x: Tensor, _: Any, w: Sequence[Tensor | None], format: str, *__: Any) -> int:
-    return x.shape[0] * engine.flops_a_row(Weight.of(w, format))
-
-
-def _backward_flops(*args: Any) -> int:
-    dy, x, w, format, _, _, wanted, *_ = args
-    return _forward_flops(dy, x, w, format) * (wanted[0] + wanted[1])
-
-
-forward_op = direct(define("_project", _forward, _forward_fake, flops=_forward_flops), _forward)
-backward_op = direct(
-    define("_project_backward", _backward, _backward_fake, mutates=("main_grad",), flops=_backward_flops), _backward
+# x is floats, or codes with scales. Returns y and, if `keep_x`, the codes and scales of x for wgrad.
+forward_op = operator(
+    f"_project(Tensor x, Tensor? x_scales, Tensor offs, {tensors_named(Slots._fields)}, "
+    "str format, ScalarType dtype, bool keep_x, str config)",
+    3,
+    _forward,
+    _forward_fake,
+    _forward_flops,
+)
+# wgrad reads x, or its codes and scales. Returns dx, dw and dbias.
+backward_op = operator(
+    "_project_backward(Tensor dy, Tensor? x, Tensor? x_codes, Tensor? x_scales, Tensor offs, "
+    f"{tensors_named(Slots._fields)}, Tensor(a!)? main_grad, "
+    "str format, bool[] wanted, ScalarType dx_dtype, str config)",
+    3,
+    _backward,
+    _backward_fake,
+    _backward_flops,
 )
 
 
-class Call(NamedTuple):
+class Projection(NamedTuple):
     """The arguments of `GroupedMM` that get no gradient."""
 
     x_scales: Tensor | None
     x_floats: Tensor | None  # for wgrad="high"
-    w: Weight  # its `rest`
     offs: Tensor
+    format: str
+    main_grad: Tensor | None
     dtype: torch.dtype
     keep_x: bool
     config: str
 
 
 class GroupedMM(torch.autograd.Function):
+    """Takes a `Projection`, x and the weight's `Slots`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, master: Tensor | None, bias: Tensor | None, call: Call) -> Tensor:
-        w = call.w.having(master, bias)
-        y, *kept = forward_op(x, call.x_scales, w.tensors(), w.format, call.offs, call.dtype, call.keep_x, call.config)
-        ctx.save_for_backward(call.offs, *w.tensors(bias=False), *(kept if call.x_floats is None else [call.x_floats]))
+    def forward(ctx: Any, p: Projection, x: Tensor, *slots: Any) -> Tensor:
+        y, *colwise = forward_op(x, p.x_scales, p.offs, *slots, p.format, p.dtype, p.keep_x, p.config)
+        ctx.save_for_backward(p.x_floats, *colwise, p.offs, *Slots(*slots).without_bias())
         # Every micro-batch writes to main_grad, so it must escape the version check on saved tensors.
-        ctx.main_grad, ctx.format, ctx.x_dtype, ctx.config = w.main_grad, w.format, x.dtype, call.config
+        ctx.main_grad, ctx.format, ctx.x_dtype, ctx.config = p.main_grad, p.format, x.dtype, p.config
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         checks.refuse_double_backward()
-        offs, *saved = ctx.saved_tensors
-        w, x, wanted, total = saved[:4], saved[4:], engine.wanted(ctx)[:3], engine.accumulator(ctx.main_grad)
-        dx, dw, dbias = backward_op(dy, x, w, ctx.format, offs, total, wanted, ctx.x_dtype, ctx.config)
-        dw = engine.weight_gradient(ctx, 1, dw, w[0], ctx.main_grad, total) if wanted[1] else None
-        return dx if wanted[0] else None, dw, dbias if wanted[2] else None, None
+        saved, wanted, total = ctx.saved_tensors, list(engine.wanted(ctx)[1:4]), engine.accumulator(ctx.main_grad)
+        dx, dw, dbias = backward_op(dy, *saved, total, ctx.format, wanted, ctx.x_dtype, ctx.config)
+        if wanted[1] and ctx.main_grad is not None:
+            dw = engine.after_accumulating(ctx, 2, Slots(*saved[4:]).master, ctx.main_grad, total)
+        return None, dx, *Slots(dw, dbias)
 
 
 def project(
@@ -159,5 +169,5 @@ def project(
     trained = w.master is not None and w.master.requires_grad and torch.is_grad_enabled()
     high = trained and config.wgrad == "high"
     kept = (x.values if floats is None else floats).detach() if high else None
-    call = Call(x.scales, kept, w.rest(), offs, dtype, trained and not high, encode(config))
-    return GroupedMM.apply(x.values, w.master, w.bias, call)
+    p = Projection(x.scales, kept, offs, w.format, w.main_grad, dtype, trained and not high, encode(config))
+    return GroupedMM.apply(p, x.values, *w.slots())

@@ -49,7 +49,7 @@ def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weigh
             rearm_hooks(parameter)
         return with_codes(Weight(parameter, bias, low_rank=low_rank))
     codes, scales, format = codes_of(module, name)
-    return Weight(None, bias, None, codes, scales, format, None, low_rank)
+    return Weight(None, bias, None, codes, scales, format, low_rank)
 
 
 def config_for(module: Any, config: Config) -> Config:

@@ -1,4 +1,4 @@
-"""The forward of an experts module whose parameters are sharded: plan, send, compute, and bring the results back."""
+"""The forward of an experts module whose parameters are sharded: schedule, send, compute, and combine."""
 
 import functools
 from collections.abc import Callable
@@ -10,16 +10,15 @@ from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, encode
-from moe_mx.functional.mlp import MLP, check_mlp, check_routing, expert_mlp, why_unfused
+from moe_mx.functional.mlp import MLP, check_mlp, check_routing, expert_mlp, fused, why_unfused
 from moe_mx.nn.experts import Experts
-from moe_mx.parallel import wire
 from moe_mx.parallel.agreement import check_same
-from moe_mx.parallel.exact import announce_failure, exact_plan
-from moe_mx.parallel.fixed import fixed_plan
-from moe_mx.parallel.fused import run_fused
+from moe_mx.parallel.exchange.exact import announce_failure, exact_schedule
+from moe_mx.parallel.exchange.fixed import fixed_schedule
+from moe_mx.parallel.exchange.schedule import Placement, Schedule
+from moe_mx.parallel.exchange.unfused import run_unfused
+from moe_mx.parallel.exchange.wire import Encoding, Wire
 from moe_mx.parallel.local import local_mlp, only_local
-from moe_mx.parallel.plan import Placement, Plan
-from moe_mx.parallel.unfused import run_unfused
 
 Meanwhile = Callable[[], object] | None
 
@@ -33,14 +32,14 @@ def exchange_obstacle(mlp: MLP | None, chunks: int, capacity: float | None) -> s
     return None
 
 
-class Call(NamedTuple):
+class Checked(NamedTuple):
     """A call's arguments, checked."""
 
     x: Tensor
     k: int
     weights: Tensor  # float32
     mlp: MLP | None  # this rank's
-    encoding: wire.Encoding
+    encoding: Encoding
 
     @property
     def backend(self) -> str:
@@ -80,14 +79,14 @@ class ShardedForward:
             announce_failure(error, self.placement, self.needed_on_device.device)
         training = torch.is_grad_enabled()
         wanted = training and call.x.requires_grad, training and call.weights.requires_grad
-        plan, ids, wanted, needed = exact_plan(index, self.placement, self._facts(call), wanted, call.backend)
+        schedule, ids, wanted, needed = exact_schedule(index, self.placement, self._facts(call), wanted, call.backend)
         self.needed_on_host = max(self.needed_on_host, needed)
         # A gradient that one rank needs is computed by all.
         x, weights = (
             t.detach().requires_grad_() if want and not t.requires_grad else t
             for t, want in zip((call.x, call.weights), wanted, strict=True)
         )
-        return self._exchange(call._replace(x=x, weights=weights), plan, ids, meanwhile)
+        return self._exchange(call._replace(x=x, weights=weights), schedule, ids, meanwhile)
 
     def _fixed(self, hidden: Tensor, index: Tensor, weights: Tensor, meanwhile: Meanwhile) -> Tensor:
         assert self.capacity is not None
@@ -103,22 +102,23 @@ class ShardedForward:
             }
             check_same("a call of experts with a capacity", self._facts(call) | sizes, self.placement.group)
             self.called = True
-        plan, ids, needed = fixed_plan(index, self.placement, self.capacity, call.backend)
+        schedule, ids, needed = fixed_schedule(index, self.placement, self.capacity, call.backend)
         self.needed_on_device.clamp_(min=needed)
-        return self._exchange(call, plan, ids, meanwhile)
+        return self._exchange(call, schedule, ids, meanwhile)
 
-    def _exchange(self, call: Call, plan: Plan, ids: Tensor, meanwhile: Meanwhile) -> Tensor:
-        on_their_way = wire.send(call.x, call.weights, ids, plan, call.encoding)
+    def _exchange(self, call: Checked, schedule: Schedule, ids: Tensor, meanwhile: Meanwhile) -> Tensor:
+        wire = Wire(schedule, call.encoding, call.x.shape[1])
+        x, weights, parcels = wire.send(call.x, call.weights, ids)
         if meanwhile is not None:
             meanwhile()
         if call.mlp is None:
             with only_local(self.module, self.placement.local_experts):
-                return run_unfused(*on_their_way, functools.partial(type(self.module).forward, self.module))
+                return run_unfused(x, weights, parcels, wire, functools.partial(type(self.module).forward, self.module))
         if why_unfused(call.mlp):
-            return run_unfused(*on_their_way, functools.partial(expert_mlp, mlp=call.mlp))
-        return run_fused(*on_their_way, call.mlp)
+            return run_unfused(x, weights, parcels, wire, functools.partial(expert_mlp, mlp=call.mlp))
+        return fused(x, weights, call.mlp, call.encoding.dtype, wire, parcels)
 
-    def _check(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Call:
+    def _check(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Checked:
         module: Any = self.module
         mlp = local_mlp(module, self.placement)
         if obstacle := exchange_obstacle(mlp, self.placement.chunks, self.capacity):
@@ -136,9 +136,9 @@ class ShardedForward:
             check_mlp(hidden, mlp)
         quantized = self.wire == "mxfp8" or (self.wire == "auto" and mlp is not None and mlp.config.wgrad == "mxfp8")
         config = encode(DEFAULT if mlp is None else mlp.config) if quantized else None
-        return Call(hidden, index.shape[1], weights.float(), mlp, wire.Encoding(dtype, config))
+        return Checked(hidden, index.shape[1], weights.float(), mlp, Encoding(dtype, config))
 
-    def _facts(self, call: Call) -> dict[str, object]:
+    def _facts(self, call: Checked) -> dict[str, object]:
         """What all ranks must share."""
         return {
             "the layer": self.layer,

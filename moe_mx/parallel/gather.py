@@ -12,11 +12,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 from moe_mx.config import Settings, encode, resolve
 from moe_mx.formats.gathered import assembled
-from moe_mx.formats.reuse import shards_of
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
 from moe_mx.nn.frozen import PROJECTIONS, is_frozen
 from moe_mx.parallel.finding import described_mlp, routed_experts
+from moe_mx.torch_internals import fsdp_shards, local_part
 
 
 def keeps_tiles_whole(shape: torch.Size, dim: int, ranks: int) -> bool:
@@ -36,7 +36,7 @@ def gather_mxfp8(module: nn.Module) -> None:
 
 def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
     states = [inner._get_fsdp_state() for inner in module.modules() if isinstance(inner, FSDPModule)]
-    shards = {id(shard.sharded_param): shard for state in states for shard in shards_of(state)}
+    shards = {id(shard.sharded_param): shard for state in states for shard in fsdp_shards(state)}
     chosen = []
     for prefix, owner in experts.items():
         for name, parameter in owner.named_parameters(prefix):
@@ -92,7 +92,7 @@ def _reset_and_extend(shard: Any, experts: nn.Module) -> None:
     """FSDP2 looks for these two functions on the local tensor, which stays a plain one."""
     type(shard).reset_sharded_param(shard)
     extension = _Extension(shard, experts)
-    vars(shard.sharded_param._local_tensor).update(
+    vars(local_part(shard.sharded_param)).update(
         fsdp_pre_all_gather=extension.quantize, fsdp_post_all_gather=extension.assemble
     )
     shard._init_extensions()
@@ -109,7 +109,7 @@ class _Extension:
 
         Those travel on their own, since FSDP2 can join only tensors of the shard's shape along a later dimension.
         """
-        s, local = _settings(self.experts, self.shard.device), self.shard.sharded_param._local_tensor.detach()
+        s, local = _settings(self.experts, self.shard.device), local_part(self.shard.sharded_param).detach()
         if obstacle := _settings_obstacle(self.experts, s):
             raise ValueError(f"cannot gather {type(self.experts).__name__} in MXFP8 any longer: {obstacle}")
         assert s is not None

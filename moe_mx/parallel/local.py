@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moe_mx.formats import reuse
 from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import LowRank, Weight
 from moe_mx.functional.mlp import MLP
 from moe_mx.nn.reading import mlp_of
-from moe_mx.parallel.plan import Placement
+from moe_mx.parallel.exchange.schedule import Placement
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -62,10 +61,6 @@ def local_mlp(module: nn.Module, placement: Placement) -> MLP | None:
     mlp = mlp_of(module)
     if mlp is None:
         return None
-    if not torch.compiler.is_compiling():
-        for parameter in module.parameters():
-            if isinstance(parameter, DTensor) and type(parameter._local_tensor) is Tensor:
-                reuse.note(parameter, parameter._local_tensor)
     up, down = _local_weight(mlp.up, placement, True), _local_weight(mlp.down, placement, False)
     return MLP(up, down, mlp.activation, mlp.config)
 

@@ -17,11 +17,11 @@ from moe_mx.nn.router import Router
 from moe_mx.parallel.agreement import check_same, gather, together
 from moe_mx.parallel.balance import RankPool, join
 from moe_mx.parallel.ddp import hide_from_ddp
+from moe_mx.parallel.exchange.schedule import Placement
 from moe_mx.parallel.finding import described_mlp, routed_experts
 from moe_mx.parallel.forward import ShardedForward, exchange_obstacle
 from moe_mx.parallel.meshes import check_current_gpu, check_mesh, group_of
 from moe_mx.parallel.parameters import broken_tie, shard_parameters
-from moe_mx.parallel.plan import Placement
 
 Wire = Literal["auto", "mxfp8", "bf16"]
 MAX_CHUNKS = 64

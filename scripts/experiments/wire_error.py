@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe_mx.config import Config, encode, resolve
 from moe_mx.kernels import ops
-from moe_mx.parallel import wire
+from moe_mx.parallel.exchange import wire
 
 # The standard deviation of log2 of each token's and each channel's magnitude.
 SPREADS = {"normal": 0.0, "heavy-tailed": 2.0}

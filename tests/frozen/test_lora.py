@@ -176,14 +176,6 @@ def test_flops_are_those_of_two_passes_and_three_low_rank_products():
     assert counter.get_total_flops() == 2 * 20 * (2 * 3 * 160 * 96 + 3 * 4 * (160 + 192 + 96 + 160))
 
 
-def test_reuse_weights_quantizes_the_base_once():
-    model = get_peft_model(model_of(), lora())
-    moe_mx.convert(model)
-    with moe_mx.reuse_weights():
-        assert "quantize_weights" in ops_run(lambda: gradients(model))
-        assert "quantize_weights" not in ops_run(lambda: gradients(model))
-
-
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
 def test_adapters_go_to_and_from_plain_peft_in_any_order(family, tmp_path):
     plain = model_of(family, 64, 96)

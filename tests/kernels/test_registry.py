@@ -108,7 +108,7 @@ def test_torch_s_grouped_kernel_gets_the_layout_it_documents(monkeypatch):
             x_scales, start = x_scales[-(-(end - start) // 128) * 128 :], end
         return y
 
-    monkeypatch.setattr(torch, "_scaled_grouped_mm", emulate)
+    monkeypatch.setattr(moe_mx.torch_internals, "scaled_grouped_mm", emulate)
     monkeypatch.setattr(aten, "fill_tail", lambda y, groups: y[int(groups.starts[-1]) :].fill_(0))  # Triton's
     args = problems.grouped_gemm(problems.STRICT)
     registry.register("grouped_gemm", "new", 1)(aten.scaled_grouped_mm)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moe_mx.cli import main
 from moe_mx.cli.bench import parallel as bench
-from moe_mx.parallel import wire
+from moe_mx.parallel.exchange import wire
 from moe_mx.recipes.run.ranks import Ranks
 from tests.parallel.ranks import on_ranks
 from tests.recipes.runs import refusal, torchrun

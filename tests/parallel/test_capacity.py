@@ -181,3 +181,22 @@ def test_a_step_has_no_host_sync_and_replays_in_a_cuda_graph(ranks, device, grou
             assert_close(actual, expected, 2e-3)
     assert parallel.capacity_needed(fixed) == pytest.approx(1)
     assert {choice.kernel.backend for choice in moe_mx.kernels_used() if "wgrad" in choice.request.op} == {"cuda"}
+
+
+@pytest.mark.parametrize(("ranks", "device", "group"), [(2, "cpu", "gloo"), gpu(1, "cuda", "nccl")])
+@on_ranks
+def test_a_compiled_pass_adds_to_main_grad_only_if_it_is_asked_to(ranks, device, group):
+    layer = moe_mx.Experts(4, 64, 32, use_main_grad=True, device=device, dtype=torch.bfloat16)
+    moe_mx.expert_parallel(layer, world_mesh(device), capacity=2.0)
+    x, index, weights, dy = own_inputs(40, 64, 32, 4, 2, device)
+    results = []
+    for forward in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        for parameter in layer.parameters():
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        (dx,) = torch.autograd.grad(forward(x.requires_grad_(), index, weights), x, dy)
+        sums = plain(parameter.main_grad for parameter in layer.parameters())
+        assert not any(total.any() for total in sums)
+        forward(x, index, weights).backward(dy)
+        assert all(total.any() for total in sums)
+        results.append([dx, *sums])
+    assert_same(*results)

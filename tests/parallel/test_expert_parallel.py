@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 import moe_mx
 from moe_mx import Config
 from moe_mx.kernels.activations import NAMED
+from moe_mx.kernels.plans import top_of_class
 from moe_mx.nn.baseline import Bf16Experts
 from tests.helpers import assert_close, gpu, layer_problem
 from tests.parallel.ranks import Collectives, assert_same_gradients, bytes_sent, my_rows, on_ranks, whole, world_mesh
@@ -223,7 +224,7 @@ def test_memory_follows_the_slots_in_use():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda _: None):
         layer(x, index, weights)
-    assert (2 * int((index // 8 == dist.get_rank()).sum()), 512) in saved
+    assert (top_of_class(2 * int((index // 8 == dist.get_rank()).sum())), 512) in saved
 
 
 def events(step):

@@ -150,37 +150,3 @@ def test_it_says_why_it_cannot():
     changed.config = Config(scales="strict")
     with pytest.raises(ValueError, match="in MXFP8 any longer: its scales are strict"):
         changed.unshard()
-
-
-@pytest.mark.parametrize(
-    ("ranks", "data", "ep", "gather"), [(2, "fsdp", 1, "floats"), (2, "ddp", 2, None), (4, "fsdp", 2, "mxfp8")]
-)
-@on_ranks
-def test_reuse_weights_follows_steps_and_loads(ranks, data, ep, gather):
-    def run():
-        layout, inner = parallel.Layout("cpu", ep), copy.deepcopy(model)
-        wrapped = layout.ddp(inner.bfloat16()) if data == "ddp" else shard(inner, layout, gather)
-        start = {name: tensor.clone() for name, tensor in inner.state_dict().items()}
-        optimizers = [torch.optim.AdamW([p], 0.01, fused=True) for p in inner.parameters()]
-        outputs, quantized = [], []
-        for step in range(3):
-            if step == 2:
-                wrapped(x).sum().backward()
-                inner.load_state_dict(start)
-            for _ in range(2):
-                moe_mx.kernels_used(reset=True)
-                outputs.append(wrapped(x))
-                outputs[-1].sum().backward()
-                quantized.append(any(c.request.op == "quantize_weights" for c in moe_mx.kernels_used()))
-            for optimizer in optimizers:
-                optimizer.step()
-        return outputs, quantized
-
-    model, x = blocks(64, 32, 4), torch.randn(24, 64, dtype=torch.bfloat16)
-    expected, _ = run()
-    with moe_mx.reuse_weights():
-        outputs, quantized = run()
-    assert_same(outputs, expected)
-    assert not torch.equal(outputs[2], outputs[0]) and torch.equal(outputs[4], outputs[0])
-    # What FSDP2 gathers is not kept.
-    assert quantized[:5] == ([True, False, True, False, True] if data == "ddp" else [True] * 5)

@@ -125,8 +125,7 @@ def captured(step):
 def test_a_cuda_graph_follows_new_offsets_and_weights(backend):
     x, w, dy, offs = problem([100, 200, 212], 160, 256, "cuda")
     step = functools.partial(run, x, w, dy, offs, Config(backend=backend))
-    with moe_mx.reuse_weights():
-        graph, results = captured(step)
+    graph, results = captured(step)
     for sizes in ([512, 0, 0], [1, 129, 3], [0, 0, 0]):
         offs.copy_(offsets(sizes, "cuda"))
         w.normal_()

@@ -62,10 +62,9 @@ def test_memory_returns_to_its_baseline_each_step(backend):
 
     def step(tokens):
         x = torch.randn(tokens, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        with moe_mx.reuse_weights():
-            for layer in layers:
-                x = checkpoint(layer, x, use_reentrant=False)
-            x.sum().backward()
+        for layer in layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        x.sum().backward()
 
     step(100)
     gc.collect()

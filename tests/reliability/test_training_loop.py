@@ -53,34 +53,6 @@ def test_gradients_accumulate(device):
     assert_same([parameter.grad for parameter in layer.parameters()], expected)
 
 
-def fused_step(layer):
-    for parameter in layer.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True).step()
-
-
-@devices
-@pytest.mark.parametrize(
-    "change",
-    [
-        fused_step,
-        lambda layer: layer.down_proj.data.mul_(3),
-        lambda layer: setattr(layer.down_proj, "data", torch.randn_like(layer.down_proj)),
-        lambda layer: setattr(layer, "gate_up_proj", torch.nn.Parameter(-layer.gate_up_proj)),
-        lambda layer: layer.load_state_dict({name: -t for name, t in layer.state_dict().items()}),
-    ],
-)
-def test_results_follow_the_current_weights(device, change):
-    layer, *inputs = layer_problem(100, 64, 32, 3, 2, device)
-    with moe_mx.reuse_weights():
-        before = run_layer(layer, *inputs)
-    run_layer(layer, *inputs)
-    change(layer)
-    after = run_layer(layer, *inputs)
-    assert_same(after, run_layer(copy.deepcopy(layer), *inputs))
-    assert not torch.equal(after[0], before[0])
-
-
 @devices
 def test_weights_changed_before_backward_raise(device):
     layer, x, index, weights, dy = layer_problem(100, 64, 32, 3, 2, device)
@@ -96,7 +68,7 @@ def test_weights_changed_before_backward_raise(device):
 def test_inference_gives_the_training_result(device, mode):
     layer, x, dy = moe_problem(100, device)
     expected = run_moe(layer, x, dy)[0]
-    with mode(), moe_mx.reuse_weights():
+    with mode():
         assert_same([copy.deepcopy(layer)(x)], [expected])
 
 

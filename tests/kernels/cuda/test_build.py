@@ -69,14 +69,14 @@ def test_structs_are_packed_as_the_compiler_lays_them_out(file, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(x=None, out=None, count=1, width=1), r"missing: \['strides'\], unknown: \[\]"),
-        (dict(x=None, strides=(1, 1), out=None, count=1, width=1, rows=1), r"unknown: \['rows'\]"),
-        (dict(x=None, strides=(1,), out=None, count=1, width=1), r"CastArgs.strides has 1 values"),
+        (dict(x=None, groups=None, out=None, width=1), r"missing: \['strides'\], unknown: \[\]"),
+        (dict(x=None, strides=(1, 1), groups=None, out=None, width=1, rows=1), r"unknown: \['rows'\]"),
+        (dict(x=None, strides=(1,), groups=None, out=None, width=1), r"GroupSumsArgs.strides has 1 values"),
     ],
 )
 def test_a_struct_takes_all_of_its_fields_and_no_other(fields, message):
     with pytest.raises(TypeError, match=message):
-        arguments.layout_of("layer/routing.cu", "cast").flatten(fields)
+        arguments.layout_of("layer/groups.cu", "group_sums").flatten(fields)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Launch plans. Without a GPU, a stand-in for the driver reads each launch's arguments as the driver would."""
 
-import contextlib
 import ctypes
+import functools
 import itertools
 import struct
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 import moe_mx
 from moe_mx import Config
 from moe_mx.cli.bench.timing import captured
+from moe_mx.functional.mlp import fused, sorted_expert_mlp
+from moe_mx.functional.mlp.exchange import Local
 from moe_mx.kernels import ops, plans, registry
 from moe_mx.kernels.cuda import layer as cuda_layer
 from moe_mx.kernels.cuda.runtime import arguments, driver
@@ -70,9 +73,9 @@ def fake(monkeypatch):
     monkeypatch.setattr(ops, "arch_of", lambda device: "sm_90")
     monkeypatch.setattr(plans, "_can_replay", lambda x: True)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    plans._known.cache_clear()
+    plans._entry.cache_clear()
     yield stand_in
-    plans._known.cache_clear()
+    plans._entry.cache_clear()
 
 
 def allocations(step):
@@ -97,7 +100,7 @@ def launches_of(fake, step, inputs):
 @pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
 def test_a_replay_launches_what_the_pass_would(fake, options):
     def launches():
-        layer, *inputs = layer_problem(300, 136, 72, 4, 2, "cpu", SHARED, **options)
+        layer, *inputs = layer_problem(304, 136, 72, 4, 2, "cpu", SHARED, **options)
         found, count = launches_of(fake, lambda: run_layer(layer, *inputs), [*inputs, *layer.parameters()])
         # A freed buffer's memory may become a result's, so only the inputs can be told apart for sure.
         return [
@@ -136,16 +139,76 @@ def test_a_step_makes_few_launches_and_allocations(fake, monkeypatch):
 def test_a_trace_launches_nothing_and_its_program_scales_what_is_counted(fake):
     x, recorded = torch.ones(64), []
     with registry.tracing(registry.Trace([], recorded.append)):
-        fields = dict(x=x, strides=(Counted(16), 16), out=None, count=Counted(3 << 32), width=Counted(64))
-        driver.launch(cuda_layer.CAST, (x.dtype, x.dtype), x, 5, **fields)
-    assert not fake.launches and recorded[0].addresses == [x.data_ptr(), 0]
-    program = recorded[0].link(recorded, [(1, 48), None])
+        fields = dict(x=x, slot_rows=None, out=None, tokens=Counted(3 << 32), top_k=16, width=Counted(64))
+        driver.launch(cuda_layer.COMBINE, (), x, 5, **fields)
+    assert not fake.launches and recorded[0].addresses == [x.data_ptr(), 0, 0]
+    program = recorded[0].link(recorded, [(1, 48), None, None])
     program((0, 1 << 40), 3, 8), program((0, 4096), 8, 8)
-    kernel = ["cast<float, float>", 5, 1, 1, 256, 1, 1, 0]
+    kernel = ["combine", 5, 1, 1, 256, 1, 1, 0]
     assert fake.launches == [
-        ([*kernel, 6, 16, 9 << 29, 24], [(1 << 40) + 48, 0]),
-        ([*kernel, 16, 16, 3 << 32, 64], [4144, 0]),
+        ([*kernel, 9 << 29, 16, 24], [(1 << 40) + 48, 0, 0]),
+        ([*kernel, 3 << 32, 16, 64], [4144, 0, 0]),
     ]
+
+
+def steps(device, hidden=128):
+    """Each takes a token count, and returns a step on new inputs of that count."""
+    layer = layer_problem(1, hidden, 128, 5, 2, device, SHARED)[0]
+    biased = layer_problem(1, hidden, 72, 5, 2, device, SHARED, activation="gpt_oss", bias=True)[0]
+    w = problem([0] * 3, hidden, 72, device)[1]
+
+    def routed(layer, count):
+        _, x, index, weights, dy = layer_problem(count, hidden, 1, 6, 2, device)  # the id 5 is an unused slot
+        return functools.partial(run_layer, layer, x, index, weights, dy)
+
+    def presorted(count):
+        sizes = [count // 2, 0, 1, 0, count // 3]
+        x, _, dy, offs = problem(sizes, hidden, hidden, device, spare_rows=count - sum(sizes))
+        weights = torch.rand(count, device=device)
+
+        def step():
+            leaves = x.detach().requires_grad_(), weights.detach().requires_grad_()
+            y = sorted_expert_mlp(leaves[0], offs, leaves[1], biased.mlp())
+            return y.detach(), *torch.autograd.grad(y, (*leaves, *biased.parameters()), dy)
+
+        return step
+
+    def product(count):
+        x, _, dy, offs = problem([count // 3, 0, count - count // 3], hidden, 72, device)
+        return functools.partial(run, x, w, dy, offs, SHARED)
+
+    return {
+        "layer": functools.partial(routed, layer),
+        "biased": functools.partial(routed, biased),
+        "sorted": presorted,
+        "grouped_mm": product,
+    }
+
+
+kinds = pytest.mark.parametrize("kind", ["layer", "biased", "sorted", "grouped_mm"])
+
+
+@kinds
+def test_one_plan_serves_a_class_of_counts(fake, monkeypatch, kind):
+    step_of = steps("cpu")[kind]
+    with registry.watching():
+        expected = [x.shape for x in step_of(523)()]
+    step_of(513)(), step_of(530)()
+    monkeypatch.setattr(ops, "dispatch", None)
+    launches = []
+    for count in (544, 523):
+        fake.launches.clear()
+        results = step_of(count)()
+        launches.append([value for constants, _ in fake.launches for value in constants])
+    assert [x.shape for x in results] == expected
+    changed = {(top, true) for top, true in zip(*launches, strict=True) if top != true}
+    assert changed == ({(544, 523)} if kind in ("sorted", "grouped_mm") else {(544, 523), (1088, 1046)})
+
+
+@given(st.integers(0, 1 << 30))
+def test_a_class_wastes_under_a_sixteenth(count):
+    top = plans.top_of_class(count)
+    assert count <= top <= count * 17 / 16 and plans.top_of_class(top) == top
 
 
 @pytest.mark.parametrize(
@@ -167,24 +230,6 @@ def test_a_layer_that_replays_still_refuses_bad_input(fake, spoil, error, messag
     for _ in range(3):
         with pytest.raises(error, match=message):
             layer(*spoil(*inputs))
-
-
-def test_a_replay_reads_the_weights_that_are_kept_now(fake):
-    layer, *inputs = layer_problem(30, 64, 32, 4, 2, "cpu", SHARED)
-
-    def launched():
-        fake.launches.clear()
-        run_layer(layer, *inputs)
-        return [constants[0].partition("<")[0] for constants, _ in fake.launches]
-
-    outside = [launched() for _ in range(3)]
-    with moe_mx.reuse_weights():
-        first, *inside = (launched() for _ in range(4))
-        with torch.no_grad():
-            layer.down_proj.add_(1)
-        changed = launched()
-    assert [names.count("quantize_matrices") for names in (first, inside[-1], changed)] == [4, 0, 2]
-    assert "converting_gemm" not in inside[-1] and launched() == outside[0] == outside[2]
 
 
 def test_a_main_grad_without_memory_is_not_taken_for_a_null_argument(fake):
@@ -229,39 +274,44 @@ def test_no_launch_overwrites_a_buffer_in_use_or_a_result_that_is_begun(buffers,
 
 
 def test_a_replay_works_in_a_result_until_the_launch_that_writes_it(fake):
-    @plans.planned
-    def step(x):
+    @plans.planned(lambda count, *_: ((count, count), (count,)))
+    def step(tensors):
+        x, rows = tensors
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            x = ops.cast(x, dtype, "cuda")
+            x = ops.combine(x, rows, dtype, "cuda")
         return [x]
 
-    x = torch.ones(2000)
-    step(x), step(x)
-    launches, _ = launches_of(fake, lambda: step(x), [x])
-    assert [places for _, places in launches] == [[(0, 0), (1, 0)], [(1, 0), "scratch"], ["scratch", (1, 0)]]
+    inputs = torch.ones(256, 8), torch.zeros(256, 1, dtype=torch.int32)
+    step(inputs), step(inputs)
+    launches, _ = launches_of(fake, lambda: step(inputs), inputs)
+    assert [places[::2] for _, places in launches] == [[(0, 0), (2, 0)], [(2, 0), "scratch"], ["scratch", (2, 0)]]
 
 
-def test_a_pass_that_runs_torch_or_reads_one_tensor_twice_gets_no_plan(fake):
-    runs = []
+@pytest.mark.parametrize("obstacle", [None, "torch", "a reference kernel", "one tensor twice"])
+def test_a_pass_that_cannot_be_replayed_is_stopped_before_it_computes(fake, obstacle):
+    finished = []
 
-    @plans.planned
-    def step(offs, other, use_torch):
-        runs.append(1)
-        return [ops.plan_groups(offs + 0 if use_torch else offs, 9, "cuda").chunks]
+    @plans.planned(lambda count, *_: ((count,), ()))
+    def step(tensors):
+        backend = "torch" if obstacle == "a reference kernel" else "cuda"
+        groups = ops.plan_groups(tensors[1] + 0 if obstacle == "torch" else tensors[1], 9, backend)
+        finished.append(registry.current_trace() is None)
+        return [groups.chunks]
 
     offs = torch.tensor([4, 9], dtype=torch.int32)
-    for args, expected in [((offs, None, False), 2), ((offs, None, True), 4), ((offs, offs, False), 4)]:
-        runs.clear()
-        for _ in range(4):
-            step(*args)
-        assert len(runs) == expected
+    for _ in range(4):
+        step((torch.ones(9), offs, offs if obstacle == "one tensor twice" else None))
+    assert finished == ([True] * 4 if obstacle else [True, False])
 
 
-def test_plans_do_not_pile_up_with_token_counts(fake):
+def test_plans_do_not_pile_up_and_hold_no_tensor(fake):
     x, w, _, offs = problem([1], 16, 16, "cpu")
-    for rows in range(1, plans.MOST_PLANS + 20):
+    for rows in range(2, 513):
         moe_mx.grouped_mm(x.expand(rows, -1), w, offs=offs, config=SHARED)
-    assert plans._known.cache_info().currsize == plans.MOST_PLANS
+    assert plans._entry.cache_info()[2:] == (plans.MOST_PLANS, 31 + 4 * 16)
+    gone = [weakref.ref(t.untyped_storage()) for t in (x, w)]
+    del x, w
+    assert [ref() for ref in gone] == [None, None]
 
 
 def test_a_replay_reports_its_kernels_and_yields_to_a_new_one(fake, monkeypatch):
@@ -324,18 +374,77 @@ def test_gradients_whose_memory_served_as_scratch_have_the_bits_of_the_pass(opti
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scope", [contextlib.nullcontext, moe_mx.reuse_weights])
-@pytest.mark.parametrize("options", [{}, {"activation": "gpt_oss", "bias": True}])
-def test_a_plan_follows_new_values_and_can_be_captured(scope, options):
-    layer, *inputs = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
-    with scope():
-        for _ in range(3):
-            other, *values = layer_problem(300, 264, 192, 5, 2, "cuda", Config(), **options)
-            with registry.watching():
-                expected = run_layer(other, *values)
-            layer.load_state_dict(other.state_dict())
-            for target, value in zip(inputs, values, strict=True):
-                target.detach().copy_(value)
-            for _ in range(4):
-                assert_same(run_layer(layer, *inputs), expected)
-        assert_same(captured(lambda: run_layer(layer, *inputs))(), expected)
+@kinds
+@pytest.mark.parametrize(("hidden", "least"), [(264, 1), (264, 120), (264, 4090), (2048, 9000)])
+def test_changing_counts_give_the_bits_of_the_pass_on_streams_and_threads(kind, hidden, least):
+    step_of = steps("cuda", hidden)[kind]
+    work = [step_of(count) for count in range(least, least + 36, 3)]
+    with registry.watching():
+        expected = [step() for step in work]
+    torch.cuda.synchronize()
+
+    def on_a_stream(step):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            dirty("cuda")
+            results = step()
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(3) as pool:
+        for results, right in zip(pool.map(on_a_stream, work * 3), expected * 3, strict=True):
+            assert_same(results, right)
+    with registry.watching():
+        unplanned = allocations(work[-1])
+    assert 0 < [allocations(work[-1]) for _ in range(3)][-1] < unplanned
+
+
+@pytest.mark.gpu
+@kinds
+def test_plans_can_be_captured_at_each_count_of_their_class(kind):
+    work = [steps("cuda")[kind](count) for count in (513, 530, 544, 523)]
+    with registry.watching():
+        expected = [step() for step in work]
+    for replay, right in zip([captured(step) for step in work], expected, strict=True):
+        assert_same(replay(), right)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_layer_takes_plans_at_changing_counts(backend):
+    torch.compiler.reset()
+    layer = layer_problem(1, 264, 192, 5, 2, "cuda", bias=True)[0]
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for count in (513, 530, 544, 523, 700, 690, 699):
+        inputs = [x.clone() for x in layer_problem(count, 264, 1, 5, 2, "cuda")[1:]]
+        with registry.watching():
+            expected = run_layer(layer, *inputs)
+        assert_same(run_layer(compiled, *inputs), expected)
+
+
+@pytest.mark.gpu
+def test_a_plan_still_answers_offsets_past_the_true_count_with_nan():
+    x, w, dy, offs = problem([200, 323], 128, 128, "cuda")
+    for _ in range(3):
+        assert all(t.isfinite().all() for t in run(x, w, dy, offs))
+    assert all(t.isnan().all() for t in run(x, w, dy, offs + 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_fewer_rows_than_slots_give_the_same_bits(backend, bias):
+    """As between ranks, where most slots name another rank's expert."""
+
+    class Cut(Local):
+        def receive(self, *args):
+            return super().receive(*args)._replace(rows=640)
+
+    layer = layer_problem(1, 264, 192, 3, 2, "cuda", Config(backend=backend), bias=bias)[0]
+    for count in (513, 530, 544, 523):
+        _, x, index, weights, dy = layer_problem(count, 264, 1, 12, 4, "cuda")
+        index = index.clamp(max=3)
+        expected = run_layer(layer, x, index, weights, dy)
+        leaves = x.requires_grad_(), weights.requires_grad_()
+        dirty("cuda")
+        y = fused(*leaves, layer.mlp(), x.dtype, Cut(), [(index, None)])
+        assert_same([y, *torch.autograd.grad(y, (*leaves, *layer.parameters()), dy)], expected)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import moe_mx
 from moe_mx import Config
-from moe_mx.kernels import ops, problems, registry, selfcheck
+from moe_mx.kernels import costs, ops, problems, registry, selfcheck
 from moe_mx.kernels.activations import NAMED, SWIGLU, Activation
 from moe_mx.kernels.cuda import converting, tiling
 from moe_mx.kernels.operands import TILE, Region, RowWeights, StoredWeights
@@ -100,12 +100,13 @@ def test_a_full_gpu_repeats_bit_for_bit():
 
 
 @pytest.mark.gpu
-def test_a_layer_takes_it_and_keeps_its_bits():
+def test_a_layer_takes_it_and_keeps_its_bits(monkeypatch):
     layer, *inputs = layer_problem(1300, 2048, 256, 3, 2, "cuda", Config("shared"))
     moe_mx.kernels_used(reset=True)
     steps = [run_layer(layer, *inputs) for _ in range(3)]  # the last replays a plan
     assert "cuda.swiglu_gemm" in {choice.kernel.name for choice in moe_mx.kernels_used(reset=True)}
-    with moe_mx.reuse_weights():
+    monkeypatch.setattr(costs, "hides_activation", lambda *args: False)
+    with registry.watching():
         apart = run_layer(layer, *inputs)
     assert "cuda.activate" in {choice.kernel.name for choice in moe_mx.kernels_used()}
     for step in steps:

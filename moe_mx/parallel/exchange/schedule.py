@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_mx.functional.routing import route
 from moe_mx.kernels.operands import Routing
+from moe_mx.torch_internals import group_named
 
 
 class Placement(NamedTuple):
@@ -25,7 +26,7 @@ class Placement(NamedTuple):
 
     @property
     def group(self) -> dist.ProcessGroup:
-        return dist.distributed_c10d._resolve_process_group(self.group_name)  # type: ignore[arg-type]
+        return group_named(self.group_name)
 
     @property
     def ranks(self) -> int:
@@ -51,13 +52,12 @@ class Chunk(NamedTuple):
     slots: int  # at most this many slots of the received copies name an expert here
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     placement: Placement
     chunks: list[Chunk]
     tokens: Tensor  # int32 [copies]: each copy's token
     rows: Tensor  # int32 [tokens, width * k]: each token's copies, UNUSED_SLOT, and BAD_SLOT for one left behind
     backend: str
-    fixed: bool = False  # whether its sizes are the same for any routing
 
 
 class Copies(NamedTuple):

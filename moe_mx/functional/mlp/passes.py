@@ -6,7 +6,6 @@ and a token's result is the sum of its rows of y. Backward needs only x and h, a
 it. As the routing weight multiplies `a`, its gradient is a dot product with `dy down`, which backward needs anyway.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from moe_mx.formats.weight import Weight
 from moe_mx.functional import low_rank, probe, products
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import Activation
-from moe_mx.kernels.operands import Region, RoutedTokens, Routing, RowWeights, Tokens
+from moe_mx.kernels.operands import Counted, Region, RoutedTokens, Routing, RowWeights, Tokens
 
 NO_FACTORS: tuple[Tensor | None, Tensor | None] = None, None
 
@@ -32,10 +31,13 @@ class Rows(NamedTuple):
     places: Tensor | None = None  # `Routing.rows`
 
     @classmethod
-    def of(cls, routing: Routing, weights: Tensor | None) -> "Rows":
-        """weights: float32 [tokens, k], contiguous."""
+    def of(cls, routing: Routing, weights: Tensor | None, tokens: int, most: int | None = None) -> "Rows":
+        """weights: float32, contiguous. most: the slots that can name an expert, if not all can."""
+        if routing.slots is None:
+            return cls(routing.offs, Counted(tokens), RowWeights(weights))
         by_slot = RowWeights(None if weights is None else weights.view(-1), routing.slots)
-        return cls(routing.offs, routing.slots.shape[0], by_slot, routing.tokens, routing.rows)
+        size = len(routing.slots) if most is None else most
+        return cls(routing.offs, size, by_slot, routing.tokens[:size], routing.rows)
 
     def gathered(self, x: Tokens) -> Tokens:
         return RoutedTokens.of(x, self.tokens, self.places)
@@ -51,10 +53,10 @@ class Gradients(NamedTuple):
     weights: Tensor | None  # float32, like `RowWeights.values`
     up: Tensor | None
     up_bias: Tensor | None  # float32
-    down: Tensor | None
-    down_bias: Tensor | None  # float32
-    up_a: Tensor | None  # these four are of the `LowRank` factors
+    up_a: Tensor | None  # of the `LowRank` factors
     up_b: Tensor | None
+    down: Tensor | None
+    down_bias: Tensor | None
     down_a: Tensor | None
     down_b: Tensor | None
 
@@ -66,10 +68,10 @@ class Wanted(NamedTuple):
     weights: bool
     up: bool
     up_bias: bool
+    up_factors: bool
     down: bool
     down_bias: bool
-    up_factors: bool = False
-    down_factors: bool = False
+    down_factors: bool
 
 
 def forward(
@@ -81,7 +83,10 @@ def forward(
     h, operand = products.activated(operand, up, activation, rows.weights, groups, dtype, s)
     y = products.forward(operand, down, None, groups, torch.float32 if down.low_rank else dtype, s)
     if down.low_rank:
-        y = low_rank.forward(operand, down.low_rank, groups, y, y.dtype, s.backend)
+        # Rounded here, as it is without an adapter, so that an adapter of zeros changes no bit. Sorted rows of no
+        # group must stay zeros, which they do only in place.
+        y = low_rank.forward(operand, down.low_rank, groups, y, y.dtype if rows.places is None else dtype, s.backend)
+        y = y.to(dtype)
     del operand
     if down.bias is not None:
         ops.add_bias(y, down.bias, rows.weights, groups, s.backend)
@@ -93,7 +98,7 @@ def forward(
 
 def backward(
     dy: Tokens,
-    x: Tokens | None,
+    x: Tokens,
     h: Tensor,
     rows: Rows,
     up: Weight,
@@ -140,7 +145,6 @@ def backward(
     if up.low_rank and (wanted.x or wanted.up_factors):
         again = None
         if wanted.up_factors:
-            assert x is not None
             again, _ = ops.quantize_tokens(rows.gathered(x), groups, s.row, None, s.rounding, s.backend)
         dup_factors = low_rank.backward(dh_rowwise, again, up.low_rank, groups, dx, s.backend)
         del again
@@ -148,23 +152,19 @@ def backward(
     dx = None if dx is None else rows.combined(dx, dx_dtype, s)
     dup = None
     if wanted.up:
-        assert x is not None
         _, x_colwise = ops.quantize_tokens(rows.gathered(x), groups, None, s.tile, s.rounding, s.backend)
         dup = products.wgrad(dh_colwise, x_colwise, up, groups, s)
-    return Gradients(
-        dx, dweights, dup, dup_bias, ddown, ddown_bias if wanted.down_bias else None, *dup_factors, *ddown_factors
-    )
+    ddown_bias = ddown_bias if wanted.down_bias else None
+    return Gradients(dx, dweights, dup, dup_bias, *dup_factors, ddown, ddown_bias, *ddown_factors)
 
 
-def pack(h: Tensor, s: Settings) -> list[Tensor]:
+def pack(h: Tensor, s: Settings) -> tuple[Tensor, Tensor | None]:
     """h as it is saved for backward: itself, or codes and scales. No GEMM reads those, so they are strict."""
     if not s.saves_codes:
-        return [h]
-    return [part[0] for part in ops.quantize(h[None], Region.BLOCK, "rceil", s.backend)]
+        return h, None
+    codes, scales = ops.quantize(h[None], Region.BLOCK, "rceil", s.backend)
+    return codes[0], scales[0]
 
 
-def unpack(saved: Sequence[Tensor], dtype: torch.dtype, s: Settings) -> Tensor:
-    if not s.saves_codes:
-        return saved[0].contiguous()  # a saved-tensor hook may hand a tensor back in another layout
-    codes, scales = saved
-    return ops.dequantize(codes[None], scales[None], codes.shape[1], "e4m3", dtype, s.backend)[0]
+def unpack(h: Tensor, scales: Tensor | None, dtype: torch.dtype, s: Settings) -> Tensor:
+    return h if scales is None else ops.dequantize(h[None], scales[None], h.shape[1], "e4m3", dtype, s.backend)[0]

@@ -1,23 +1,21 @@
-"""The expert MLP, under every layer and integration: fused for an `Activation`, and generic for any other callable."""
+"""Checks a call and picks its route: fused for an `Activation`, and generic for any other callable."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from moe_mx import checks
 from moe_mx.config import DEFAULT, Config, encode
-from moe_mx.formats.gathered import GatheredCodes, with_codes
+from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
-from moe_mx.functional import engine, fused_passes
-from moe_mx.functional.fused import Call, FusedMLP, apply_to_plain
-from moe_mx.functional.fused_passes import How
 from moe_mx.functional.low_rank import AddLowRank
+from moe_mx.functional.mlp.autograd import ExpertMLP, Job
+from moe_mx.functional.mlp.exchange import LOCAL, Exchange
+from moe_mx.functional.mlp.operators import Spec
 from moe_mx.functional.projection import project
 from moe_mx.functional.routing import Combine, Gather, route
-from moe_mx.kernels import plans
 from moe_mx.kernels.activations import SWIGLU, Activation
 from moe_mx.kernels.operands import Tokens
 
@@ -86,48 +84,19 @@ def _gathered(mlp: MLP) -> MLP:
     return MLP(with_codes(mlp.up), with_codes(mlp.down), mlp.activation, mlp.config)
 
 
-def _check_routed(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: MLP) -> torch.dtype:
-    dtype = check_mlp(hidden, mlp)
-    check_routing(hidden, top_k_index, top_k_weights)
-    return dtype
-
-
-def _check_sorted(rows: Tensor, offs: Tensor, row_weights: Tensor | None, mlp: MLP) -> torch.dtype:
-    dtype = check_mlp(rows, mlp)
-    checks.check_size("the number of rows", rows.shape[0], 0, checks.MAX_ROWS)
-    checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)
-    if row_weights is not None:
-        checks.check_tensor("row_weights", row_weights, {"rows": rows.shape[0]}, device=rows.device)
-    return dtype
-
-
-def _fused(x: Tensor, index: Tensor, weights: Tensor | None, mlp: MLP, check: Callable[..., torch.dtype]) -> Tensor:
-    """Arguments of a signature that has passed `check` are not checked again."""
+def fused(x: Tensor, weights: Any, mlp: MLP, dtype: torch.dtype, exchange: Exchange, parcels: list[Any]) -> Tensor:
+    """The fused route, for arguments that have been checked."""
     up, down, activation, config = mlp
     assert isinstance(activation, Activation)
-    first = x, weights, *up.tensors()
-    given, main_grads = (*first, *down.tensors(), index), (up.main_grad, down.main_grad)
-    signature = plans.signature_of((*given, *main_grads))
-    if signature is None and (isinstance(up.master, GatheredCodes) or isinstance(down.master, GatheredCodes)):
-        return _fused(x, index, weights, _gathered(mlp), check)
-    settings = len(first), len(given) - 1, up.format, down.format, activation.encode()
-    if signature is None:
-        how = How(*settings, check(x, index, weights, mlp), encode(config))
-        return FusedMLP.apply(Call(how, main_grads, torch.is_grad_enabled(), None), *given)
-    device = "cuda" if x is not None and x.is_cuda else "cpu"
-    key = check, settings, encode(config), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    how = signature.known.get(key) or signature.known.setdefault(
-        key, How(*settings, check(x, index, weights, mlp), encode(config))
-    )
-    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
-        return fused_passes.forward(given, signature, how, False)[0]
-    return apply_to_plain(Call(how, main_grads, torch.is_grad_enabled(), signature), *engine.as_inputs(given))
+    spec = Spec(up.format, down.format, activation.encode(), dtype, encode(config))
+    job = Job(exchange, parcels, spec, (up.main_grad, down.main_grad), torch.is_grad_enabled())
+    return ExpertMLP.apply(job, x, weights, *up.slots(), *down.slots())
 
 
 def _project(x: Tensor, w: Weight, offs: Tensor, dtype: torch.dtype, config: Config) -> Tensor:
     if not w.low_rank:
         return project(Tokens(x), w, offs, dtype, config)
-    base = project(Tokens(x), w, offs, torch.float32, config)
+    base = project(Tokens(x), w._replace(low_rank=None), offs, torch.float32, config)
     return AddLowRank.apply(base, x, *w.low_rank, offs, config.backend).to(dtype)
 
 
@@ -141,10 +110,11 @@ def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype
 
 def expert_mlp(hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, mlp: MLP) -> Tensor:
     """`Experts.forward` on any weights."""
-    if why_unfused(mlp) is None:
-        return _fused(hidden, top_k_index, top_k_weights, mlp, _check_routed)
     mlp = _gathered(mlp)
-    dtype, backend = _check_routed(hidden, top_k_index, top_k_weights, mlp), mlp.config.backend
+    dtype, backend = check_mlp(hidden, mlp), mlp.config.backend
+    check_routing(hidden, top_k_index, top_k_weights)
+    if why_unfused(mlp) is None:
+        return fused(hidden, top_k_weights, mlp, dtype, LOCAL, [(top_k_index, None)])
     routing = route(top_k_index, mlp.up.shape[0], backend)
     # The mask gives an unused slot's weight a zero gradient, whatever its token's gradient holds.
     weights = top_k_weights.float().masked_fill(routing.rows < 0, 0).flatten().index_select(0, routing.slots)
@@ -157,10 +127,14 @@ def sorted_expert_mlp(rows: Tensor, offs: Tensor, row_weights: Tensor | None, ml
 
     row_weights: [M], which multiply the results.
     """
-    if why_unfused(mlp) is None:
-        return _fused(rows, offs, row_weights, mlp, _check_sorted)
     mlp = _gathered(mlp)
-    dtype = _check_sorted(rows, offs, row_weights, mlp)
+    dtype = check_mlp(rows, mlp)
+    checks.check_size("the number of rows", rows.shape[0], 0, checks.MAX_ROWS)
+    checks.check_tensor("offs", offs, {"experts": mlp.up.shape[0]}, (torch.int32,), rows.device)
+    if row_weights is not None:
+        checks.check_tensor("row_weights", row_weights, {"rows": rows.shape[0]}, device=rows.device)
+    if why_unfused(mlp) is None:
+        return fused(rows, row_weights, mlp, dtype, LOCAL, [(None, offs)])
     if row_weights is not None:
         row_weights = row_weights.float().masked_fill(torch.arange(rows.shape[0], device=rows.device) >= offs[-1], 0)
     return _generic(rows, offs, row_weights, mlp, dtype)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_mx.parallel.agreement import check_same, together
-from moe_mx.parallel.plan import Chunk, Placement, Plan, out_of_range, sort_copies
+from moe_mx.parallel.exchange.schedule import Chunk, Placement, Schedule, out_of_range, sort_copies
 
 
 class Header(NamedTuple):
@@ -25,13 +25,13 @@ FAILED = -1
 
 
 class Agreed(NamedTuple):
-    plan: Plan
+    schedule: Schedule
     ids: Tensor  # [copies, k]: each copy's local experts
     wanted: tuple[bool, bool]  # whether any rank needs the gradients of its tokens, and of its weights
     capacity: float  # with which an exchange of fixed size would have held this call
 
 
-def exact_plan(
+def exact_schedule(
     index: Tensor, placement: Placement, call: Mapping[str, object], wanted: tuple[bool, bool], backend: str
 ) -> Agreed:
     """Makes the layer's one host sync.
@@ -52,16 +52,16 @@ def exact_plan(
         end = start + sum(sent[number])
         chunks.append(Chunk(start, end, sent[number], received[number], sum(received[count + number])))
         start = end
-    plan = Plan(placement, chunks, copies.routing.tokens[:start], copies.routing.rows, backend)
-    ids = copies.local_ids(plan.tokens, copies.routing.slots[:start], placement.local_experts)
+    schedule = Schedule(placement, chunks, copies.routing.tokens[:start], copies.routing.rows, backend)
+    ids = copies.local_ids(schedule.tokens, copies.routing.slots[:start], placement.local_experts)
     largest = (max(map(sum, zip(*sizes, strict=True))) for sizes in (sent[:count], sent[count:]))
     loads = zip(largest, placement.even_shares(index.shape[1]), strict=True)
     capacity = max(size / share for size, share in loads) / max(len(index), 1)
-    return Agreed(plan, ids, (any(h.wants_dx for h in headers), any(h.wants_dweights for h in headers)), capacity)
+    return Agreed(schedule, ids, (any(h.wants_dx for h in headers), any(h.wants_dweights for h in headers)), capacity)
 
 
 def announce_failure(error: Exception, placement: Placement, device: torch.device) -> NoReturn:
-    """Stands in for `exact_plan` on a rank whose arguments are bad. Raises `error`, and makes the others raise too."""
+    """Stands in for `exact_schedule` on a rank whose arguments are bad. Raises `error`, and the others raise too."""
     _trade(_empty_table(placement, device).fill_(FAILED), placement)
     with together(ValueError, placement.group):
         raise error

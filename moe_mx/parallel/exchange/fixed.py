@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.kernels.operands import BAD_SLOT, ceil_div
-from moe_mx.parallel.plan import Chunk, Placement, Plan, out_of_range, sort_copies
+from moe_mx.parallel.exchange.schedule import Chunk, Placement, Schedule, out_of_range, sort_copies
 
 ONE = 1 << 20  # shares are whole multiples of its inverse, so that a compiler can keep the token count symbolic
 
@@ -24,8 +24,10 @@ def room(placement: Placement, tokens: int, k: int, capacity: float) -> tuple[in
     )
 
 
-def fixed_plan(index: Tensor, placement: Placement, capacity: float, backend: str) -> tuple[Plan, Tensor, Tensor]:
-    """Returns the plan, each copy's local experts [copies, k], and the least capacity that holds this call."""
+def fixed_schedule(
+    index: Tensor, placement: Placement, capacity: float, backend: str
+) -> tuple[Schedule, Tensor, Tensor]:
+    """Returns the schedule, each copy's local experts [copies, k], and the least capacity that holds this call."""
     (tokens, k), ranks, local = index.shape, placement.ranks, placement.local_experts
     most_copies, most_slots = room(placement, tokens, k, capacity)
     copies = sort_copies(index, placement, backend)
@@ -50,4 +52,4 @@ def fixed_plan(index: Tensor, placement: Placement, capacity: float, backend: st
     chunk = Chunk(0, most_copies * ranks, sizes, sizes, most_slots * ranks)
     largest, shares = copies.sizes.amax(1), placement.even_shares(k)
     needed = torch.maximum(largest[0] / shares[0], largest[1] / shares[1]) / max(tokens, 1)
-    return Plan(placement, [chunk], sent_tokens, rows, backend, True), ids, needed
+    return Schedule(placement, [chunk], sent_tokens, rows, backend), ids, needed

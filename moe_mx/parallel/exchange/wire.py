@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx.config import Settings, resolve
-from moe_mx.functional.routing import combine_op, route
+from moe_mx.functional.mlp.exchange import Batch
+from moe_mx.functional.routing import combine_op
 from moe_mx.kernels import ops
-from moe_mx.kernels.operands import BLOCK, Routing, Tokens, ceil_div, round_up
+from moe_mx.kernels.operands import BLOCK, Tokens, ceil_div, round_up
+from moe_mx.kernels.plans import top_of_class
 from moe_mx.library import define
-from moe_mx.parallel.plan import Chunk, Plan
+from moe_mx.parallel.exchange.schedule import Chunk, Schedule
+from moe_mx.torch_internals import start_all_to_all, wait_for
 
 ALIGNMENT = 16  # of a message's rows, in bytes. NCCL copies by the byte from any other address.
 
@@ -99,31 +102,23 @@ unpack_op = define("_wire_unpack", _unpack, _unpack_fake)
 decode_op = define("_wire_decode", _decode, lambda codes, scales, dtype: codes.new_empty(codes.shape, dtype=dtype))
 
 
-def _start(rows: Tensor, received: list[int], sent: list[int], plan: Plan) -> Tensor:
-    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, plan.placement.group_name)
-
-
-def _wait(rows: Tensor) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(rows)
-
-
-def dispatch(x: Tensor, extras: list[Tensor], plan: Plan, encoding: Encoding) -> list[Parcel]:
+def dispatch(x: Tensor, extras: list[Tensor], schedule: Schedule, encoding: Encoding) -> list[Parcel]:
     """Starts to send each copy its token's row of x and its own row of each extra. Later chunks arrive later."""
-    messages = pack_op(x.detach(), plan.tokens, extras, encoding.dtype, encoding.config)
+    messages = pack_op(x.detach(), schedule.tokens, extras, encoding.dtype, encoding.config)
     like, quantized = [part.new_empty((0, part.shape[1])) for part in extras], encoding.config is not None
     if quantized:
         like.append(x.new_empty((0, ceil_div(x.shape[1], BLOCK)), dtype=torch.uint8))
-    started = [[_start(rows[c.start : c.end], c.received, c.sent, plan) for rows in messages] for c in plan.chunks]
+    group = schedule.placement.group_name
+    started = [
+        [start_all_to_all(rows[c.start : c.end], c.received, c.sent, group) for rows in messages]
+        for c in schedule.chunks
+    ]
     return [Parcel(arriving, like, x.shape[1], quantized) for arriving in started]
-
-
-def dispatch_gradient(dy: Tensor, plan: Plan, encoding: Encoding) -> list[Parcel]:
-    return dispatch(dy / plan.placement.ranks if plan.placement.ranks > 1 else dy, [], plan, encoding)
 
 
 def receive(parcel: Parcel) -> tuple[Tokens, list[Tensor]]:
     """Waits for the copies, and returns them with their extras."""
-    values, *narrow = [_wait(message) for message in parcel.messages]
+    values, *narrow = [wait_for(message) for message in parcel.messages]
     parts = list(unpack_op(narrow[0], parcel.like)) if narrow else []
     return Tokens(values[:, : parcel.width], parts.pop() if parcel.quantized else None), parts
 
@@ -132,57 +127,71 @@ def as_floats(x: Tokens, dtype: torch.dtype) -> Tensor:
     return x.values if x.scales is None else decode_op(x.values, x.scales, dtype)
 
 
-def sort_slots(ids: Tensor, experts: int, slots: int, backend: str) -> Routing:
-    """The routing of the copies that arrived, cut to its first `slots` rows. With many ranks, most are unused."""
-    routing = route(ids.int(), experts, backend)
-    return Routing(routing.offs, routing.slots[:slots], routing.tokens[:slots], routing.rows)
-
-
-def send_back(rows: Tensor, chunk: Chunk, plan: Plan) -> Tensor:
+def send_back(rows: Tensor, chunk: Chunk, schedule: Schedule) -> Tensor:
     """Starts to return a result for each of the chunk's received copies."""
-    returning = _start(_aligned(rows), chunk.sent, chunk.received, plan)
+    returning = start_all_to_all(_aligned(rows), chunk.sent, chunk.received, schedule.placement.group_name)
     # Anomaly detection reads every gradient, and would find one that has not arrived.
-    return _wait(returning) if not torch.compiler.is_compiling() and torch.is_anomaly_enabled() else returning
+    return wait_for(returning) if not torch.compiler.is_compiling() and torch.is_anomaly_enabled() else returning
 
 
-def joined(returning: list[Tensor]) -> Tensor:
-    """What `send_back` returned for each chunk, as one tensor that may still be on its way."""
-    return returning[0] if len(returning) == 1 else torch.cat([_wait(rows) for rows in returning])
-
-
-def collect(returning: Tensor, width: int, plan: Plan) -> Tensor:
+def collect(returning: Tensor, width: int, schedule: Schedule) -> Tensor:
     """Waits for the copies' results, and sums each token's in float32."""
-    results = _wait(returning)[:, :width]
+    results = wait_for(returning)[:, :width]
     # `combine` may read row 0 for an unused slot.
-    return combine_op(results if results.shape[0] else F.pad(results, (0, 0, 0, 1)), plan.rows, plan.backend)
+    return combine_op(results if results.shape[0] else F.pad(results, (0, 0, 0, 1)), schedule.rows, schedule.backend)
 
 
 class Link(torch.autograd.Function):
-    """Stands for the copies of x in the autograd graph, and holds no values. Its gradient is one from `joined`.
+    """Stands for the copies of x in the autograd graph, and holds no values. Its gradient is one from `Wire.join`.
 
     As a node of its own, it lets the engine run whatever was computed after it while that gradient travels.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
-        ctx.plan, ctx.width, ctx.dtype = plan, x.shape[1], x.dtype
-        return x.new_empty((), dtype=dtype).expand(plan.tokens.shape[0], _aligned_width(x.shape[1], dtype))
+    def forward(ctx: Any, x: Tensor, schedule: Schedule, dtype: torch.dtype) -> Tensor:
+        ctx.schedule, ctx.width, ctx.dtype = schedule, x.shape[1], x.dtype
+        return x.new_empty((), dtype=dtype).expand(schedule.tokens.shape[0], _aligned_width(x.shape[1], dtype))
 
     @staticmethod
     def backward(ctx: Any, returning: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, ranks = collect(returning, ctx.width, ctx.plan).to(ctx.dtype), ctx.plan.placement.ranks
+        gradient, ranks = collect(returning, ctx.width, ctx.schedule).to(ctx.dtype), ctx.schedule.placement.ranks
         return gradient.mul_(ranks) if ranks > 1 else gradient, None, None
 
 
-class Sent(NamedTuple):
-    """A call's tokens, on their way to the experts. Each parcel's extras are local expert ids and routing weights."""
+class Wire(NamedTuple):
+    """The `Exchange` between ranks. A parcel's extras are local expert ids and routing weights."""
 
-    parcels: list[Parcel]
-    plan: Plan
+    schedule: Schedule
     encoding: Encoding
+    width: int
 
+    def send(self, x: Tensor, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, list[Parcel]]:
+        """Returns the `Link` of x, that of the float32 routing weights, and what is travelling."""
+        schedule, encoding, _ = self
+        parcels = dispatch(x, [ids, weights.detach().index_select(0, schedule.tokens)], schedule, encoding)
+        return Link.apply(x, schedule, encoding.dtype), Link.apply(weights, schedule, torch.float32), parcels
 
-def send(x: Tensor, weights: Tensor, ids: Tensor, plan: Plan, encoding: Encoding) -> tuple[Tensor, Tensor, Sent]:
-    """Returns the `Link` of x, that of the float32 routing weights, and what is travelling."""
-    parcels = dispatch(x, [ids, weights.detach().index_select(0, plan.tokens)], plan, encoding)
-    return Link.apply(x, plan, encoding.dtype), Link.apply(weights, plan, torch.float32), Sent(parcels, plan, encoding)
+    def receive(self, number: int, parcel: Parcel, *links: Tensor | None) -> Batch:
+        x, (ids, weights) = receive(parcel)
+        # With many ranks, most slots name another rank's expert. The count is rounded up so that launch plans repeat.
+        rows: Any = self.schedule.chunks[number].slots
+        rows = rows if torch.compiler.is_compiling() else top_of_class(rows)
+        rows = torch.sym_min(rows, ids.numel())
+        return Batch(x, weights, ids.int(), None, rows)
+
+    def send_back(self, number: int, rows: Tensor) -> Tensor:
+        return send_back(rows, self.schedule.chunks[number], self.schedule)
+
+    def combine(self, results: list[Tensor]) -> Tensor:
+        return collect(self.join(results), self.width, self.schedule)
+
+    def dispatch_gradient(self, dy: Tensor) -> list[Parcel]:
+        ranks = self.schedule.placement.ranks
+        return dispatch(dy / ranks if ranks > 1 else dy, [], self.schedule, self.encoding)
+
+    def receive_gradient(self, parcel: Parcel) -> Tokens:
+        return receive(parcel)[0]
+
+    def join(self, returning: list[Tensor]) -> Tensor:
+        """One tensor, which may still be on its way."""
+        return returning[0] if len(returning) == 1 else torch.cat([wait_for(rows) for rows in returning])
