@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -21,6 +22,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 def local_part(x: Tensor) -> Tensor:
     """A DTensor's own shard, without autograd. Any other tensor is its own."""
     return getattr(x, "_local_tensor", x)
+
+
+def reshaped_apart(x: Tensor, shape: torch.Size) -> Tensor:
+    """`x.view(shape)` that autograd does not take for a view, for an x that nobody else holds."""
+    return torch.ops.aten._unsafe_view.default(x, shape)
 
 
 def writes_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -56,6 +62,7 @@ class TakesLossScale:
 
 norm_of_each = functools.partial(torch._foreach_norm, dtype=torch.float32)
 multiply_each = torch._foreach_mul_
+copy_each = torch._foreach_copy_
 
 
 # The dispatcher.
@@ -145,6 +152,11 @@ def wait_for(arriving: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(arriving)
 
 
+def flattened(mesh: Any) -> Any:
+    """All the ranks of a `DeviceMesh`, in one dimension."""
+    return mesh._flatten()
+
+
 def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
@@ -152,7 +164,57 @@ def group_named(name: str) -> Any:
 # FSDP2.
 
 
-def fsdp_shards(state: Any) -> list[Any]:
-    """FSDP2's record of each parameter that it manages, from a module's state."""
-    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+def fsdp_shards(module: Any) -> list[Any]:
+    """FSDP2's record of each parameter that an `FSDPModule` manages."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [shard for group in groups if group for shard in group.fsdp_params]
+
+
+def whole_shape(shard: Any) -> torch.Size:
+    return shard._orig_size
+
+
+def was_gathered(shard: Any) -> bool:
+    return hasattr(shard, "_unsharded_param")
+
+
+def extend_all_gather(shard: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """FSDP2 looks for these two functions on the local tensor, which stays a plain one."""
+    vars(local_part(shard.sharded_param)).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)
+    shard._init_extensions()
+
+
+class _IntegersStayFrozen(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.requires_grad_ and not args[0].is_floating_point():
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def allow_integer_parameters() -> None:
+    """Lets the FSDP2 of older torch shard integer parameters, as that of torch 2.14 does.
+
+    It asks for a gradient of every shard that it makes, and casts every parameter to the `param_dtype` of its policy.
+    Floating parameters take the same path as before.
+    """
+    if torch.__version__ >= "2.14" or not torch.distributed.is_available():
+        return
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    shard, choose_dtypes = FSDPParam._init_sharded_param, FSDPParam.init_dtype_attrs
+
+    def _init_sharded_param(self: Any, param: torch.nn.Parameter, *args: Any, **kwargs: Any) -> None:
+        if param.is_floating_point() or param.is_complex():
+            return shard(self, param, *args, **kwargs)
+        with _IntegersStayFrozen():
+            return shard(self, param, *args, **kwargs)
+
+    def init_dtype_attrs(self: Any, *args: Any, **kwargs: Any) -> None:
+        choose_dtypes(self, *args, **kwargs)
+        if not (self.orig_dtype.is_floating_point or self.orig_dtype.is_complex):
+            self.param_dtype = None
+
+    for method in (_init_sharded_param, init_dtype_attrs):
+        setattr(FSDPParam, method.__name__, method)

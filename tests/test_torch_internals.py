@@ -1,11 +1,14 @@
 """Each private name of torch does what moe_mx relies on."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_mx import torch_internals as internals
+from tests.test_layers import modules
 
 
 @pytest.fixture
@@ -129,8 +132,52 @@ def test_fsdp_lists_its_shards(one_rank):
     from torch.distributed.fsdp import fully_shard
 
     layer = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
-    shards = internals.fsdp_shards(fully_shard.state(layer))
+    shards = internals.fsdp_shards(layer)
     assert [id(shard.sharded_param) for shard in shards] == [id(layer.weight), id(layer.bias)]
+    assert internals.whole_shape(shards[0]) == (2, 2) and not internals.was_gathered(shards[0])
+
+    def after(gathered, *_, out=None):
+        return (2 * gathered[0], ()) if out is None else None
+
+    local = internals.local_part(layer.weight).detach()
+    internals.extend_all_gather(shards[0], lambda mesh: ((local,), None), after)
+    layer.unshard()
+    assert torch.equal(layer.weight, 2 * local) and internals.was_gathered(shards[0])
+
+
+def test_fsdp_takes_integer_parameters(one_rank):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    internals.allow_integer_parameters()
+    layer = torch.nn.Linear(2, 2)
+    layer.codes = torch.nn.Parameter(torch.arange(4, dtype=torch.uint8), requires_grad=False)
+    fully_shard(layer, mesh=dist.init_device_mesh("cpu", (1,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    layer(torch.ones(2))
+    layer.unshard()
+    assert (layer.codes.dtype, layer.codes.tolist(), layer.weight.dtype) == (torch.uint8, [0, 1, 2, 3], torch.bfloat16)
+
+
+def test_a_mesh_is_flattened(one_rank):
+    assert internals.flattened(dist.init_device_mesh("cpu", (1, 1), mesh_dim_names=("a", "b"))).shape == (1,)
+
+
+def test_a_result_is_reshaped_without_becoming_a_view():
+    x = torch.ones(4, requires_grad=True) * 2
+    y = internals.reshaped_apart(x, torch.Size((2, 2)))
+    assert y.data_ptr() == x.data_ptr() and y.shape == (2, 2) and y.requires_grad and y._base is None
+
+
+def test_a_list_is_copied_with_its_casts():
+    targets = [torch.zeros(2, dtype=torch.bfloat16)]
+    internals.copy_each(targets, [torch.tensor([1.0, 2.0])])
+    assert targets[0].tolist() == [1, 2]
+
+
+def test_a_module_has_the_tables_that_any_subclass_may_use():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    module.register_buffer("passing", torch.ones(1), persistent=False)
+    assert (list(module._modules), list(module[0]._parameters)) == (["0"], ["weight", "bias"])
+    assert set(module._buffers) == module._non_persistent_buffers_set == {"passing"}
 
 
 def test_a_varying_dimension_is_compiled_once():
@@ -196,3 +243,16 @@ def test_a_list_of_tensors_is_measured_in_float32_and_scaled_in_place():
         (12, torch.float32),
         (6, torch.float32),
     ]
+
+
+PRIVATE = re.compile(r"\b(torch|dist|Tensor)(\.\w+)*\._[a-zA-Z]|from torch(\.\w+)* import .*\b_[a-z]")
+
+
+def test_no_other_module_names_anything_private_of_torch():
+    found = [
+        f"{module}: {line.strip()}"
+        for module, source in modules()
+        for line in source.splitlines()
+        if PRIVATE.search(line) and module != "moe_mx.torch_internals"
+    ]
+    assert found == []

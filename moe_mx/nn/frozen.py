@@ -22,7 +22,7 @@ from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import REMAINDER, TrainableCodes, spread_like, stored_form
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels.operands import TILE, round_up
-from moe_mx.nn.old_fsdp import allow_integer_parameters
+from moe_mx.torch_internals import allow_integer_parameters
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 SIDES = "experts", "out", "in"

@@ -13,6 +13,7 @@ from moe_mx.config import Config
 from moe_mx.nn.balancer import Balancer, balancers
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.router import Router
+from moe_mx.torch_internals import reshaped_apart
 
 MASKS = (torch.bool, torch.uint8, torch.int32, torch.int64)
 
@@ -140,7 +141,7 @@ class MoE(nn.Module):
             y = self._balancer().count_on_backward(y, index)
         y = y + shared[0] if shared else y
         # No autograd view: an in-place change to one would drop the hook that FSDP2 puts on a module's result.
-        return y if hidden.ndim == 2 else torch.ops.aten._unsafe_view.default(y, hidden.shape)
+        return y if hidden.ndim == 2 else reshaped_apart(y, hidden.shape)
 
     def _balancer(self) -> Balancer:
         """The router, inside whatever wraps it. PEFT puts a copy that it trains after the original."""

@@ -16,7 +16,7 @@ from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
 from moe_mx.nn.frozen import PROJECTIONS, is_frozen
 from moe_mx.parallel.finding import described_mlp, routed_experts
-from moe_mx.torch_internals import fsdp_shards, local_part
+from moe_mx.torch_internals import extend_all_gather, fsdp_shards, local_part, was_gathered, whole_shape
 
 
 def keeps_tiles_whole(shape: torch.Size, dim: int, ranks: int) -> bool:
@@ -35,8 +35,8 @@ def gather_mxfp8(module: nn.Module) -> None:
 
 
 def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
-    states = [inner._get_fsdp_state() for inner in module.modules() if isinstance(inner, FSDPModule)]
-    shards = {id(shard.sharded_param): shard for state in states for shard in fsdp_shards(state)}
+    sharded = [inner for inner in module.modules() if isinstance(inner, FSDPModule)]
+    shards = {id(shard.sharded_param): shard for inner in sharded for shard in fsdp_shards(inner)}
     chosen = []
     for prefix, owner in experts.items():
         for name, parameter in owner.named_parameters(prefix):
@@ -52,9 +52,9 @@ def gather_experts(module: nn.Module, experts: Mapping[str, nn.Module]) -> None:
 
 
 def _shard_obstacle(shard: Any) -> str | None:
-    if shard is None or hasattr(shard, "_unsharded_param"):
+    if shard is None or was_gathered(shard):
         return "this must come after fully_shard on a module that holds it, and before the first forward"
-    shape, dim, ranks = shard._orig_size, shard.fsdp_placement.dim, shard.mesh_info.mesh.shape[-1]
+    shape, dim, ranks = whole_shape(shard), shard.fsdp_placement.dim, shard.mesh_info.mesh.shape[-1]
     if not keeps_tiles_whole(shape, dim, ranks):
         return (
             f"FSDP2 cuts dimension {dim} of {list(shape)} among {ranks} ranks, but each must get equally many whole "
@@ -89,13 +89,9 @@ def _settings_obstacle(experts: nn.Module, s: Settings | None) -> str | None:
 
 
 def _reset_and_extend(shard: Any, experts: nn.Module) -> None:
-    """FSDP2 looks for these two functions on the local tensor, which stays a plain one."""
     type(shard).reset_sharded_param(shard)
     extension = _Extension(shard, experts)
-    vars(local_part(shard.sharded_param)).update(
-        fsdp_pre_all_gather=extension.quantize, fsdp_post_all_gather=extension.assemble
-    )
-    shard._init_extensions()
+    extend_all_gather(shard, extension.quantize, extension.assemble)
 
 
 class _Extension:
@@ -125,4 +121,4 @@ class _Extension:
     def assemble(
         self, gathered: tuple[Tensor], scales: Tensor, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        return assembled(gathered[0], self.shard._orig_size, scales, dtype, out)
+        return assembled(gathered[0], whole_shape(self.shard), scales, dtype, out)

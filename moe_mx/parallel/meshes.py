@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_mx.parallel.agreement import gather, host_group
+from moe_mx.torch_internals import flattened
 
 SET_DEVICE = "call torch.cuda.set_device with this rank's own GPU first, since NCCL's collectives run on that one"
 
@@ -47,7 +48,7 @@ def group_of(mesh: DeviceMesh) -> dist.ProcessGroup:
     ranks = mesh.mesh.flatten().tolist()
     if ranks != sorted(ranks):
         raise ValueError(f"mesh holds the ranks {ranks}, but they must be in ascending order")
-    return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+    return (mesh if mesh.ndim == 1 else flattened(mesh)).get_group()
 
 
 def split_for_experts(mesh: DeviceMesh, ep: int, width: int) -> DeviceMesh:

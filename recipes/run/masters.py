@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor, nn
 
+from moe_mx.torch_internals import copy_each
+
 
 class MasterWeights:
     """Float32 copies of a model's trainable parameters, which sum their gradients and take the optimizer's steps.
@@ -32,7 +34,7 @@ class MasterWeights:
     def publish(self) -> None:
         """Gives the model the current weights."""
         if self._working:
-            torch._foreach_copy_(self._working, self._masters)
+            copy_each(self._working, self._masters)
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
