@@ -61,7 +61,7 @@ def _direction(g: Tensor, out: Trained, counts: Tensor, beta: float) -> tuple[Te
     out.moments.copy_(torch.where(moved[..., None], beta * out.moments + (1 - beta) * sums, out.moments))
     rows, columns = _sides((out.moments + updates.TINY).rsqrt(), height)
     u = (g * columns).mul_(rows * _each(out.moments[..., :TILE].sum(3).sqrt()))
-    rms = (u.square().sum((2, 4)) / counts).sqrt()
+    rms = (u.square().sum(4).mT.contiguous().sum(3) / counts).sqrt()  # in an order that no other tile changes
     return u.mul_(_each(torch.minimum((1 - beta ** out.steps.double()).sqrt().float(), 1 / rms))), moved
 
 

@@ -3,6 +3,9 @@
 The model is four bf16 layers of Qwen3-30B-A3B with a vocabulary of 8,192 and random weights. A micro-batch is two
 sequences whose length is new each time, within 20% of the mean. A step has gradient checkpointing, clipping, the
 optimizer and `loss.item()`. Each side has the GPU to itself, and gets the same batches.
+
+The sides are bf16 and `convert` under AdamW, and under `TileAdafactor`: `convert` (adafactor), trainable codes (codes),
+and those with `in_backward=True`, which neither clips nor accumulates.
 """
 
 import argparse
@@ -11,6 +14,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,10 +47,27 @@ def adamw(model: Any) -> Update:
     return update
 
 
+def tile_adafactor(model: Any, in_backward: bool = False) -> Update:
+    parameters = list(model.parameters())
+    optimizer = moe_mx.TileAdafactor(parameters, RATE, in_backward=in_backward)
+
+    def update() -> None:
+        if not in_backward:
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+trainable_codes = partial(moe_mx.quantize_experts, trainable=True)
 # For each side: what changes the model, and what then makes its optimizer. The first is the baseline.
 SIDES: dict[str, tuple[Callable[[Any], object], Callable[[Any], Update]]] = {
     "bf16": (lambda model: None, adamw),
     "convert": (moe_mx.convert, adamw),
+    "adafactor": (moe_mx.convert, tile_adafactor),
+    "codes": (trainable_codes, tile_adafactor),
+    "in-backward": (trainable_codes, partial(tile_adafactor, in_backward=True)),
 }
 
 
@@ -85,6 +106,8 @@ def time_side(side: str, shared: dict[Any, Any], args: argparse.Namespace) -> It
     model.gradient_checkpointing_enable()
     update = make_update(model)
     for micro_batches, tokens in args.points:
+        if side == "in-backward" and micro_batches > 1:
+            continue
         # The longest sequences build the kernels and fill the allocator's cache.
         longest = [[models.random_tokens(model, 2, math.ceil((1 + SPREAD) * tokens / 2))] * micro_batches]
         train(model, update, longest)
@@ -128,7 +151,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             results.add((line + "  {steps} steps  loss {loss:.4f}  error {error:.1%}").format(**row), row)
         models.free_memory()
     for side in args.sides:
-        print(f"{side}: worst {min(row['speedup'] for row in results.rows if row['side'] == side):.3f}x")
+        if speedups := [row["speedup"] for row in results.rows if row["side"] == side]:
+            print(f"{side}: worst {min(speedups):.3f}x")
     return results.status()
 
 

@@ -273,4 +273,7 @@ case(p.update_tiles, "odd under float scales", shape=(2, 37, 131), dtype=F32, sc
 case(p.update_tiles, "from float16", shape=(3, 16, 40), dtype=F16)
 case(p.update_tiles, "whole tiles of bfloat16", stored=torch.bfloat16, shape=(1, 256, 256))
 case(p.update_tiles, "odd float32", stored=F32, shape=(1, 131, 259), dtype=F32)
+case(p.update_tiles, "float scales", shape=(2, 37, 136), scales=F32)
+case(p.update_tiles, "float32", stored=F32, shape=(1, 131, 264), dtype=F32)
+case(p.update_tiles, "an aligned vector", stored=torch.bfloat16, shape=(1, 1, 776))
 case(p.update_tiles, "a vector", stored=torch.bfloat16, shape=(1, 1, 777))

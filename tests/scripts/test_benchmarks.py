@@ -8,7 +8,7 @@ import moe_mx
 
 pytest.importorskip("peft")
 
-from scripts.benchmarks import lora, models, trainer_step, whole_steps
+from scripts.benchmarks import full_training, lora, models, trainer_step, whole_steps
 
 
 def rows_of(script, folder, *arguments, status=0):
@@ -19,9 +19,19 @@ def rows_of(script, folder, *arguments, status=0):
 
 
 def test_each_side_of_the_trainer_step_is_timed_and_checked(tmp_path):
-    bf16, *others = rows_of(trainer_step, tmp_path, "--points", "2x40")
+    bf16, *others = rows_of(trainer_step, tmp_path, "--points", "1x40")
     assert [row["side"] for row in (bf16, *others)] == list(trainer_step.SIDES)
     assert all(row["speedup"] == bf16["ms"] / row["ms"] and row["error"] > 0.02 for row in others)
+
+
+def test_a_side_that_cannot_accumulate_leaves_out_such_points(tmp_path):
+    rows = rows_of(trainer_step, tmp_path, "--points", "2x40", "--sides", "codes", "in-backward")
+    assert [row["side"] for row in rows] == ["bf16", "codes"]
+
+
+def test_full_training_and_its_kernel(tmp_path):
+    rows = rows_of(full_training, tmp_path, "--tokens", "40", "--steps", "2")
+    assert [row["what"] for row in rows] == ["kernel", "kernel", "step"]
 
 
 def test_a_side_that_converts_nothing_fails_the_run(tmp_path, monkeypatch):

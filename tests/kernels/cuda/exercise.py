@@ -6,11 +6,12 @@ import moe_mx
 from moe_mx import Config
 from moe_mx.formats.weight import LowRank, Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
-from moe_mx.kernels import ops
+from moe_mx.kernels import ops, problems
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.kernels.cuda import converting, quantize
 from moe_mx.kernels.operands import Region, RoutedTokens, RowWeights, StoredWeights, Tokens
 from moe_mx.kernels.reference import quantize as reference
+from moe_mx.torch_internals import tree_map_only
 from tests.helpers import layer_problem, problem, run, run_layer
 
 SIZES = [44, 0, 1, 300, 129, 0]
@@ -53,6 +54,10 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     routed = ops.plan_groups(spoil_offsets(routing.offs), len(routing.tokens), "cuda")
     quantize.scatter(RoutedTokens.of(Tokens(x.detach()), routing.tokens, routing.rows), routed, "rceil")
     ops.to_blocked(scales[None], "cuda")
+    for stored in (torch.uint8, torch.bfloat16):
+        ops.update_tiles(
+            **tree_map_only(torch.Tensor, lambda x: x.to(device), problems.update_tiles(stored)), backend="cuda"
+        )
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
     return [
