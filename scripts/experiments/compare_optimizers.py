@@ -26,7 +26,9 @@ import moe_mx
 from moe_mx.recipes.scratch.model import LanguageModel
 from moe_mx.recipes.scratch.preset import Shape
 
-SHAPE = Shape(layers=4, hidden_size=512, heads=4, kv_heads=2, num_experts=16, top_k=2, intermediate_size=512)
+SHAPE = Shape(
+    layers=4, hidden_size=512, heads=4, kv_heads=2, num_experts=16, top_k=2, intermediate_size=512, balance="loss"
+)
 TOY = dataclasses.replace(SHAPE, layers=1, hidden_size=32, num_experts=2, intermediate_size=32)
 SIDES = "AdamW", "codes"
 TRUNK_RATE, WARM_UP, TOLERANCE = 2e-3, 0.05, 0.005

@@ -115,8 +115,7 @@ def on_two_ranks(folder):
             early[0](torch.randn(4, HIDDEN)).sum().backward()
         assert [p.grad is None for name, p in early[0].named_parameters() if "experts" in name] == [True, True]
     gathered = sum(x.nbytes for x in seen.inputs("_allgather_base_") if x.dtype == torch.uint8)
-    weights = sum(p.numel() for p in early[0][1].experts.parameters())
-    assert 2 * weights <= gathered < 2.01 * weights  # a byte each, in forward and in backward
+    assert gathered == 16 + sum(p.numel() * (1 if p.ndim == 3 else 4) for p in early[0].parameters())  # 16 scales
 
     model, optimizer = late
     states, fresh = copy.deepcopy(get_state_dict(model, optimizer)), run(laid_out(built(), "FSDP2"))
