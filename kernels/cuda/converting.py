@@ -1,4 +1,4 @@
-"""The grouped GEMMs on weights as they are stored. docs/gemms.md says which suits what."""
+"""The grouped GEMMs on weights as they are stored. docs/internals.md says which suits what."""
 
 import torch
 from torch import Tensor

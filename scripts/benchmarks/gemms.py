@@ -1,4 +1,4 @@
-"""Times one forward GEMM by each of the CUDA kernels in docs/gemms.md, whichever the cost model would choose."""
+"""Times one forward GEMM by each CUDA kernel in docs/internals.md, whichever the cost model would choose."""
 
 import argparse
 from collections.abc import Callable
