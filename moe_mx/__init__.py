@@ -11,10 +11,11 @@ from moe_mx.functional.grouped import grouped_mm
 from moe_mx.functional.linear import linear
 from moe_mx.functional.probe import probe
 from moe_mx.functional.scaled import scaled_mm
-from moe_mx.integrations.checkpoints.api import export_pretrained, load_pretrained
+from moe_mx.integrations.checkpoints.api import export_pretrained, export_tensors, load_pretrained
 from moe_mx.integrations.conversion import convert, unconvert
 from moe_mx.integrations.quantizing import quantize_experts
 from moe_mx.integrations.routing import record_routing, replay_routing
+from moe_mx.integrations.trl import sync_with_trl
 from moe_mx.kernels.activations import Activation
 from moe_mx.kernels.registry import KernelUnavailable, kernels_used
 from moe_mx.nn.balancer import add_router_losses, set_router_loss_factor
@@ -40,6 +41,7 @@ __all__ = [
     "convert",
     "expert_parallel",
     "export_pretrained",
+    "export_tensors",
     "grouped_mm",
     "kernels_used",
     "linear",
@@ -54,6 +56,7 @@ __all__ = [
     "reuse_weights",
     "scaled_mm",
     "set_router_loss_factor",
+    "sync_with_trl",
     "to_blocked",
     "unconvert",
 ]

@@ -256,3 +256,15 @@ def test_no_other_module_names_anything_private_of_torch():
         if PRIVATE.search(line) and module != "moe_mx.torch_internals"
     ]
     assert found == []
+
+
+def test_a_module_shows_its_own_state_and_children_and_what_it_wraps():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.register_buffer("kept", torch.ones(1))
+    layer.register_buffer("passing", torch.ones(1), persistent=False)
+    assert internals.own_state(layer).keys() == layer.state_dict().keys() == {"weight", "kept"}
+    assert internals.children_of(torch.nn.Sequential(layer, layer)) == {"0": layer, "1": layer}
+    wrappers = layer, torch.compile(layer), checkpoint_wrapper(layer)
+    assert list(map(internals.module_under_wrapper, wrappers)) == [None, layer, layer]

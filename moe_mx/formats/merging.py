@@ -40,3 +40,9 @@ def merged(base: Codes, update: Tensor, noise: torch.Generator | None) -> Codes:
         return Codes.of(rounded * base.spread(scales), "e2m1")
     scales = scales if base.scales.is_floating_point() else scales.to(torch.float8_e8m0fnu).view(torch.uint8)
     return Codes(rounded.to(torch.float8_e4m3fn).view(torch.uint8), scales, "e4m3")
+
+
+def stochastic_bfloat16(x: Tensor, noise: torch.Generator) -> Tensor:
+    """float32 values, each rounded to one of its two neighbours so that the mean is exact."""
+    below = torch.randint(1 << 16, x.shape, generator=noise, device=x.device, dtype=torch.int32)
+    return ((x.view(torch.int32) + below) & -(1 << 16)).view(torch.float32).bfloat16()

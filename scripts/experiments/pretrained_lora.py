@@ -76,7 +76,7 @@ def main() -> int:
     kept = {}
     for rounding, merge in (("stochastic", "stochastic"), ("nearest", True)):
         with tempfile.TemporaryDirectory() as folder:
-            print(moe_mx.export_pretrained(model, folder, merge=merge))
+            print(moe_mx.export_pretrained(model, folder, "mxfp8", merge=merge))
             kept[rounding] = before - score(f"exported, {rounding}", moe_mx.load_pretrained(folder, **options))
     return 0 if gain > 0 and kept["stochastic"] > 0.9 * gain else 1
 

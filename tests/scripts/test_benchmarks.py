@@ -8,7 +8,7 @@ import moe_mx
 
 pytest.importorskip("peft")
 
-from scripts.benchmarks import full_training, lora, models, trainer_step, whole_steps
+from scripts.benchmarks import full_training, lora, models, streaming, trainer_step, whole_steps
 
 
 def rows_of(script, folder, *arguments, status=0):
@@ -52,3 +52,8 @@ def test_whole_steps_and_generation(tmp_path):
 
 def test_lora(tmp_path):
     assert [row["what"] for row in rows_of(lora, tmp_path, "--rounds", "1")] == ["speed", *lora.LARGE]
+
+
+def test_a_stream_holds_all_of_the_model(tmp_path):
+    *codes, floats = rows_of(streaming, tmp_path)
+    assert len({row["bytes"] for row in codes}) == 1 and floats["bytes"] > codes[0]["bytes"]

@@ -1,16 +1,21 @@
-"""`load_pretrained` and `export_pretrained`. They import transformers only when they are called."""
+"""`load_pretrained`, `export_pretrained` and `export_tensors`. They import transformers only when they are called."""
 
 import os
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_mx import checks
 from moe_mx.formats.codes import REGIONS, Format
 
 if TYPE_CHECKING:
-    from moe_mx.integrations.checkpoints.exporting import ExportReport
+    from moe_mx.integrations.checkpoints.writing.report import ExportReport
     from moe_mx.parallel import Layout
+
+ExportFormat = Literal["bf16", "e4m3", "mxfp8", "e2m1"]
+Merge = bool | Literal["stochastic"] | None
+EXPORT_FORMATS, MERGES = get_args(ExportFormat), (None, False, True, "stochastic")
 
 
 def load_pretrained(
@@ -47,22 +52,38 @@ def load_pretrained(
 def export_pretrained(
     model: nn.Module,
     folder: str | os.PathLike[str],
-    format: Format = "e4m3",
+    format: ExportFormat | None = None,
     *,
-    merge: bool | Literal["stochastic"] = False,
+    merge: Merge = None,
     tokenizer: Any = None,
 ) -> "ExportReport":
-    """Writes a transformers model, with or without PEFT, as a checkpoint to serve. The model is left as it is.
+    """Writes a transformers model, with or without adapters, as a checkpoint to serve. The model is left as it is.
+
+    The export also gets what the checkpoint in `model.name_or_path` holds beside the model: its tokenizer, templates
+    and processor, and the tensors that transformers did not load. Every rank of a sharded model makes this call.
 
     folder: must be new or empty. It appears whole or not at all.
-    format: "e4m3" writes the experts in block FP8, as the codes that a forward pass under shared scales multiplies.
-        "e2m1" writes those of gpt-oss in MXFP4. All other weights stay floats.
-    merge: adds the active adapters to the weights. True rounds each sum to the nearest code, which can round a small
-        update away. "stochastic" rounds up or down at random, with a fixed seed, and so keeps it on average.
-    tokenizer: is saved too, by its `save_pretrained`.
+    format: of the experts. "e4m3" is block FP8, "mxfp8" MXFP8 and "e2m1" MXFP4, and all other weights stay floats.
+        "bf16" is an unquantized checkpoint. By default it is the smallest that holds what was trained.
+    merge: a model with adapters needs it. True adds the active ones to the weights, and rounds to nearest. "stochastic"
+        rounds up or down at random, with a fixed seed, which keeps any update on average. False leaves them out.
+    tokenizer: a tokenizer, a processor or a folder with one, in place of the checkpoint's.
     """
-    checks.check_choice("format", format, tuple(REGIONS))
-    checks.check_choice("merge", merge, (False, True, "stochastic"))
-    from moe_mx.integrations.checkpoints.exporting import export
+    checks.check_choice("format", format, (None, *EXPORT_FORMATS))
+    checks.check_choice("merge", merge, MERGES)
+    from moe_mx.integrations.checkpoints.writing.folder import export
 
     return export(model, folder, format, merge, tokenizer)
+
+
+def export_tensors(model: nn.Module, format: ExportFormat, *, merge: Merge = None) -> Iterator[tuple[str, Tensor]]:
+    """Yields the (name, tensor) pairs that `export_pretrained` writes, as a server's `load_weights` takes them.
+
+    They are whole, on the model's device, and made as they are asked for. Many are views of the weights: write to none,
+    and use each before the next step of training. Every rank of a sharded model must go through all of them.
+    """
+    checks.check_choice("format", format, EXPORT_FORMATS)
+    checks.check_choice("merge", merge, MERGES)
+    from moe_mx.integrations.checkpoints.writing.stream import Stream
+
+    return iter(Stream(model, format, merge))

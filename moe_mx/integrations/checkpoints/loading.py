@@ -88,6 +88,7 @@ def _read_config(source: str, given: Any, hub: dict[str, Any], options: dict[str
         options = {name: value for name, value in options.items() if name not in (*hub, "name_or_path")}
     else:
         config = copy.deepcopy(given)
+    vars(config).pop("transformers_weights", None)  # which keeps transformers from files that it would misread
     config.dtype = config.dtype or torch.bfloat16
     return config, options | apart
 

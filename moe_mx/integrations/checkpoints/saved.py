@@ -4,17 +4,28 @@ Under the names of their floats, codes would be loaded by transformers as if the
 names that it does not know, and that `load_pretrained` does: `<module>.moe_mx_v1_<format>.<parameter>`.
 """
 
+import contextlib
 import functools
+import json
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from moe_mx.formats.trainable import REMAINDER
+from moe_mx.integrations import trl
 from moe_mx.nn.frozen import frozen_of
 
 VERSION = 1
 KEY = re.compile(r"(?P<module>.+)\.moe_mx_v(?P<version>\d+)_(?P<format>\w+)\.(?P<name>\w+)")
+# transformers makes up the weights that it does not find, and only warns of a quant_method that it does not know. This
+# setting names the file of the weights, and it refuses one that is no such name by quoting it.
+NOT_FOR_TRANSFORMERS = {
+    "transformers_weights": "transformers cannot read these experts. Use moe_mx.load_pretrained, or write a plain "
+    "checkpoint with moe-mx export --format bf16"
+}
 
 
 def save_pretrained(
@@ -25,17 +36,37 @@ def save_pretrained(
     *args: Any,
     **options: Any,
 ) -> Any:
-    state = dict(model.state_dict() if state_dict is None else state_dict)
+    state, renamed = dict(model.state_dict() if state_dict is None else state_dict), False
     for path, module in model.named_modules(remove_duplicate=False):
         if frozen := frozen_of(module):
             for name in (projection + end for projection in frozen.shapes for end in ("", "_scales", REMAINDER)):
                 if f"{path}.{name}" in state:
                     state[f"{path}.moe_mx_v{VERSION}_{frozen.format}.{name}"] = state.pop(f"{path}.{name}")
-    return type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **options)
+                    renamed = True
+    with _refused_by_transformers(model.config) if renamed else contextlib.nullcontext():
+        return type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **options)
+
+
+@contextlib.contextmanager
+def _refused_by_transformers(config: Any) -> Iterator[None]:
+    """config.json is marked as soon as it is written, so before any weights are, and before it is sent to the Hub."""
+
+    def save_marked(folder: Any, *args: Any, **options: Any) -> None:
+        del config.save_pretrained
+        config.save_pretrained(folder, *args, **options)
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | NOT_FOR_TRANSFORMERS, indent=2), encoding="utf-8")
+
+    config.save_pretrained = save_marked
+    try:
+        yield
+    finally:
+        vars(config).pop("save_pretrained", None)
 
 
 def keep_codes_apart(model: nn.Module) -> None:
-    """Gives the outermost transformers model in `model`, if there is one, the `save_pretrained` above."""
-    outermost = next((module for module in model.modules() if hasattr(type(module), "base_model_prefix")), None)
-    if outermost is not None:
-        vars(outermost)["save_pretrained"] = functools.partial(save_pretrained, outermost)
+    """Keeps the transformers models in `model` from passing codes off as floats, in files or to TRL's server."""
+    for module in model.modules():
+        if hasattr(type(module), "base_model_prefix"):
+            vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
+            trl.guard(module)

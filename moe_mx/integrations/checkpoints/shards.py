@@ -1,17 +1,15 @@
-"""The safetensors files of a transformers checkpoint, read and written a few tensors at a time."""
+"""The safetensors files of a transformers checkpoint, read a few tensors at a time."""
 
 import json
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD_BYTES = 4 << 30
 
 
 class Header(NamedTuple):
@@ -67,34 +65,3 @@ class Shards:
     def release(self) -> None:
         """Unmaps the files, so that what has been read stops counting as this process's memory."""
         self._open.clear()
-
-
-def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Holds one shard in host memory at a time."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = size = 0
-
-    def flush() -> None:
-        save_file(pending, folder / f"{len(shards)}.shard", {"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for key, tensor in tensors:
-        if pending and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        # A copy, since safetensors refuses tensors that share memory.
-        pending[key] = tensor.new_empty(tensor.shape, device="cpu").copy_(tensor.detach())
-        size, total = size + tensor.nbytes, total + tensor.nbytes
-    flush()
-
-    count = len(shards)
-    names: dict[str, str] = {}
-    for number, keys in enumerate(shards):
-        name = SINGLE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
-        (folder / f"{number}.shard").rename(folder / name)
-        names |= dict.fromkeys(keys, name)
-    if count > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": names}
-        (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""A model as a checkpoint to serve: `stream.py` yields its tensors by name, and `folder.py` writes those to files."""

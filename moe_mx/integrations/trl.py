@@ -1,0 +1,86 @@
+"""TRL's weight sync to vLLM. By itself it sends each parameter as it is, which for codes is meaningless bytes."""
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from moe_mx.nn.frozen import is_frozen
+
+if TYPE_CHECKING:
+    from moe_mx.integrations.checkpoints.api import ExportFormat
+
+# The method of TRL's `VLLMGeneration` that yields what a sync sends, and its record of those names and shapes.
+SOURCE, RECORD = "_iter_named_params", "_weight_metadata"
+
+
+def sync_with_trl(trainer: Any, format: "ExportFormat") -> None:
+    """Makes a trainer of TRL with `use_vllm=True` send `export_tensors(model, format, merge=True)` in each sync.
+
+    format: that of the checkpoint which the server was started on, an unquantized one or an export of this model.
+    """
+    from moe_mx.integrations.checkpoints.api import export_tensors
+
+    generation = getattr(trainer, "vllm_generation", None)
+    if generation is None:
+        raise ValueError(f"trainer is a {type(trainer).__name__} without vLLM, but must be TRL's, with use_vllm=True")
+    if not hasattr(generation, SOURCE):
+        raise RuntimeError("this version of TRL syncs weights in a way that moe_mx does not know: install trl==1.20.0")
+
+    def pairs() -> Any:
+        return export_tensors(generation.model, format, merge=True)
+
+    pairs()  # which checks the arguments and the model
+    if generation.mode == "colocate":
+        _check_server(generation.model.name_or_path, None, format)
+    elif generation.accelerator.is_main_process:  # which alone has a client
+        served = generation.vllm_client.get_server_info()["model_config"]
+        _check_server(served["model"], served["quantization"] is not None, format)
+    vars(generation).update({SOURCE: pairs, RECORD: None})
+
+
+def _check_server(source: str, quantized: bool | None, format: str) -> None:
+    """vLLM would cast floats to the codes of a quantized layer, and the reverse, without a word.
+
+    source: the server's checkpoint, which may be on another machine. quantized: what the server says, if it is asked.
+    """
+    from moe_mx.integrations.checkpoints.writing.origin import Origin
+
+    origin = Origin.of(source) if source else None
+    if quantized == (format == "bf16") or (origin and origin.export_format() != format):
+        raise ValueError(
+            f"format is {format!r}, but vLLM was started on {source}, which holds other kinds of tensors. Call "
+            f"export_pretrained(model, folder, {format!r}, merge=True) and start it on that folder. In colocate mode, "
+            "set model.name_or_path to the folder before you make the trainer"
+        )
+
+
+def guard(model: nn.Module) -> None:
+    """Makes a sync of this model's codes raise. Each trainer tags its model, by when TRL has been imported."""
+    vars(model)["add_model_tags"] = functools.partial(_add_model_tags, model)
+    _guard_the_sync()
+
+
+def _add_model_tags(model: Any, tags: Any) -> None:
+    _guard_the_sync()
+    type(model).add_model_tags(model, tags)
+
+
+def _guard_the_sync() -> None:
+    cls: Any = getattr(sys.modules.get("trl.generation.vllm_generation"), "VLLMGeneration", None)
+    if cls is None or hasattr(cls.sync_weights, "moe_mx_guarded"):
+        return
+    sync_weights = cls.sync_weights
+
+    @functools.wraps(sync_weights)
+    def guarded(self: Any) -> Any:
+        if SOURCE not in vars(self) and any(map(is_frozen, self.model.modules())):
+            raise RuntimeError(
+                "TRL would send vLLM the bytes of quantized experts as if they were weights, and without their "
+                "adapters. Call moe_mx.sync_with_trl(trainer, format) before training"
+            )
+        return sync_weights(self)
+
+    vars(guarded)["moe_mx_guarded"] = True
+    cls.sync_weights = guarded

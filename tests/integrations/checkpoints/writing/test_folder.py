@@ -1,0 +1,203 @@
+"""An export's folder is whole or absent, and has what the base model and the adapter came with."""
+
+import json
+import os
+import shutil
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import moe_mx
+from tests.frozen.test_lora import lora, randomized
+from tests.integrations.checkpoints.published import FP8, block_fp8, model_of, publish_fp8, read, write
+from tests.integrations.checkpoints.writing.reading import command, config_of, plain, typical_error
+from tests.integrations.models import logits
+from tests.parallel.ranks import context
+
+
+class Saving:
+    def __init__(self, meanwhile):
+        self.save_pretrained = lambda _: meanwhile()
+
+
+def tokenizer_of(size=128, **options):
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(size)}, "w0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **options)
+
+
+def multimodal(folder):
+    """A Qwen3.5 with a vision tower, a processor, and tensors that transformers does not load."""
+    text = model_of("qwen3_5_moe", 64, moe_intermediate_size=32, layer_types=["full_attention"] * 2).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision | {"num_position_embeddings": 4})
+    transformers.Qwen3_5MoeForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    extra = {
+        "mtp.fc.weight": torch.randn(64, 128).bfloat16(),
+        "mtp.layers.0.mlp.experts.down_proj": torch.randn(4, 8, 8),
+    }
+    write(folder, read(folder) | extra)
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    (folder / "optimizer.pt").write_text("not a part of the model")
+    tokenizer_of(eos_token="w0", chat_template="of the base").save_pretrained(folder)
+
+
+def assert_has_the_rest(out, base):
+    before, after = read(base), read(out)
+    rest = [key for key in before if key.startswith(("mtp.", "model.visual."))]
+    assert len(rest) > 10 and all(torch.equal(after[key], before[key]) for key in rest)
+    assert {key for key in after if "_scale" not in key} == before.keys()
+    assert (out / "preprocessor_config.json").read_text() == '{"patch_size": 16}' and not (
+        out / "optimizer.pt"
+    ).exists()
+    assert config_of(out)["architectures"] == ["Qwen3_5MoeForConditionalGeneration"]
+    assert config_of(out)["vision_config"]["depth"] == 1
+
+
+def test_a_multimodal_model_keeps_its_tower_its_processor_and_its_other_tensors(tmp_path):
+    base = tmp_path / "base"
+    multimodal(base)
+    assert command("--model", base, "--out", tmp_path / "out") == 0
+    assert_has_the_rest(tmp_path / "out", base)
+    skipped = config_of(tmp_path / "out")["quantization_config"]["ignored_layers"]
+    assert {"mtp.fc", "mtp.layers.0.mlp.experts", "model.visual.blocks.0.attn.qkv"} <= set(skipped)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "of the base"
+
+    moe_mx.export_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "of the text model")
+    assert_has_the_rest(tmp_path / "of the text model", base)
+
+
+@pytest.mark.parametrize("named_for", ["the whole model", "the text model", "both"])
+def test_an_adapter_of_a_multimodal_model_is_merged(named_for, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    multimodal(base)
+    cls = (
+        transformers.AutoModelForCausalLM if named_for == "the text model" else transformers.AutoModelForImageTextToText
+    )
+    model = cls.from_pretrained(base, dtype=torch.float32)
+    before = logits(model)
+    model = randomized(peft.get_peft_model(model, lora(modules=["v_proj"])), 0.3)
+    model.save_pretrained(adapter)
+    if named_for == "both":
+        tensors = load_file(adapter / "adapter_model.safetensors")
+        twins = {key.replace("language_model.", ""): x.clone() for key, x in tensors.items()}
+        save_file(tensors | twins, adapter / "adapter_model.safetensors")
+    assert command("--model", base, "--adapter", adapter, "--out", tmp_path / "out") == 0
+    assert_has_the_rest(tmp_path / "out", base)
+    served = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert typical_error(logits(served), logits(model)) < 0.1 * typical_error(before, logits(model))
+
+
+def test_an_adapter_brings_its_tokens_its_template_and_its_end_token(tmp_path):
+    base, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
+    model = model_of(hidden=64, intermediate=32)
+    model.save_pretrained(base)
+    tokenizer_of(eos_token="w0", chat_template={"default": "old", "tool_use": "old"}).save_pretrained(base)
+    model.resize_token_embeddings(130, mean_resizing=False)
+    model = randomized(peft.get_peft_model(model, lora(modules_to_save=["embed_tokens", "lm_head"])))
+    model.save_pretrained(adapter)
+    tokenizer_of(130, eos_token="w129", chat_template="new").save_pretrained(adapter)
+    transformers.GenerationConfig(eos_token_id=[0, 7]).save_pretrained(adapter)
+    assert command("--model", base, "--adapter", adapter, "--out", out) == 0
+    tokenizer, served = transformers.AutoTokenizer.from_pretrained(out), plain(out)
+    assert (len(tokenizer), tokenizer.chat_template) == (130, "new")
+    assert served.generation_config.eos_token_id == [0, 7, 129]
+    assert typical_error(logits(served), logits(model)) < 0.02
+
+    model = moe_mx.load_pretrained(base)
+    moe_mx.export_pretrained(model, tmp_path / "given", tokenizer=tokenizer_of(eos_token="w5", chat_template="given"))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "given").chat_template == "given"
+    assert plain(tmp_path / "given").generation_config.eos_token_id == [0, 5]
+
+
+def test_quantized_tensors_that_the_model_lacks_are_kept_as_floats_but_layers_that_it_dropped_are_not(tmp_path):
+    base, key = tmp_path / "base", "model.layers.2.eh_proj.weight"
+    publish_fp8(base)
+    codes, scales, values = block_fp8(torch.randn(128, 256), "ue8m0")
+    write(base, read(base) | {key: codes, f"{key}_scale_inv": scales}, FP8)
+    report = moe_mx.export_pretrained(moe_mx.load_pretrained(base), tmp_path / "out")
+    assert torch.equal(read(tmp_path / "out")[key].double(), values) and report.carried == [key]
+    assert "model.layers.2.eh_proj" in config_of(tmp_path / "out")["quantization_config"]["ignored_layers"]
+
+    report = moe_mx.export_pretrained(moe_mx.load_pretrained(base, num_hidden_layers=1), tmp_path / "cut")
+    assert not report.carried and "none of its tensors is added" in str(report)
+    model = moe_mx.load_pretrained(base)
+    shutil.rmtree(base)
+    with pytest.warns(UserWarning, match="base is not found"):
+        moe_mx.export_pretrained(model, tmp_path / "alone")
+
+
+def test_a_model_of_the_hub_gets_its_files_from_the_cache(tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--someone--tiny"
+    multimodal(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    asked = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: asked.append((name, revision)))
+    model = moe_mx.load_pretrained(repository / "snapshots" / ("a" * 40))
+    model.name_or_path = "someone/tiny"
+    moe_mx.export_pretrained(model, tmp_path / "out")
+    assert_has_the_rest(tmp_path / "out", repository / "snapshots" / ("a" * 40))
+    assert asked == [("someone/tiny", "a" * 40)]
+
+
+def test_the_name_by_which_servers_know_the_architecture_is_kept(tmp_path):
+    base = tmp_path / "base"
+    model_of("phimoe", 64, 32).save_pretrained(base)
+    (base / "config.json").write_text(json.dumps(config_of(base) | {"architectures": ["PhiMoEForCausalLM"]}))
+    assert command("--model", base, "--out", tmp_path / "out") == 0
+    assert config_of(tmp_path / "out")["architectures"] == ["PhiMoEForCausalLM"]
+    moe_mx.export_pretrained(transformers.AutoModelForSequenceClassification.from_pretrained(base), tmp_path / "reward")
+    assert config_of(tmp_path / "reward")["architectures"] == ["PhimoeForSequenceClassification"]
+    assert "lm_head.weight" not in read(tmp_path / "reward")
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_a_file_that_is_nested_too_deeply_is_named(name, tmp_path, capsys):
+    model_of(hidden=64, intermediate=32).save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / name).write_text('{"a":' * 200_000 + "1" + "}" * 200_000)
+    assert command("--model", tmp_path / "base", "--out", tmp_path / "out") == 2
+    assert "config.json" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_an_export_overwrites_nothing_and_is_whole_or_absent(tmp_path):
+    def fail():
+        raise OSError("No space left on device")
+
+    def race():
+        out.mkdir()
+        (out / "config.json").write_text("mine")
+
+    model, out = model_of(), tmp_path / "out"
+    with pytest.raises(OSError, match="No space"):
+        moe_mx.export_pretrained(model, out, tokenizer=Saving(fail))
+    with pytest.raises(FileExistsError, match="another export is writing"):
+        moe_mx.export_pretrained(model, out, tokenizer=Saving(lambda: moe_mx.export_pretrained(model, out)))
+    assert not any(tmp_path.iterdir())
+    with pytest.raises(OSError, match="not empty"):
+        moe_mx.export_pretrained(model, out, tokenizer=Saving(race))
+    for taken in (out, out / "config.json"):
+        with pytest.raises(FileExistsError, match="overwrites nothing"):
+            moe_mx.export_pretrained(model, taken)
+    assert sorted(tmp_path.rglob("*")) == [out, out / "config.json"] and (out / "config.json").read_text() == "mine"
+
+
+def export_and_die(out):
+    os.fsync = lambda _: os._exit(9)  # once all is written
+    moe_mx.export_pretrained(model_of(), out)
+
+
+def test_a_rerun_removes_what_a_killed_export_left(tmp_path):
+    process = context.Process(target=export_and_die, args=(tmp_path / "out",))
+    process.start()
+    process.join()
+    assert process.exitcode == 9 and list(tmp_path.rglob("*.safetensors")) and not (tmp_path / "out").exists()
+    moe_mx.export_pretrained(model_of(), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+
+    (older := tmp_path / f".{'a' * 32}.partial").mkdir()
+    assert f"{older} was left" in str(moe_mx.export_pretrained(model_of(), tmp_path / "next"))

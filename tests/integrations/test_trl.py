@@ -1,0 +1,142 @@
+"""TRL's GRPO, with a stand-in for vLLM that is built from plain transformers and takes tensors by name."""
+
+import copy
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import get_peft_model
+
+import moe_mx
+from tests.frozen.test_lora import lora
+from tests.integrations.checkpoints.published import model_of, publish_fp8
+from tests.integrations.checkpoints.writing.reading import experts_of, typical_error
+from tests.integrations.checkpoints.writing.test_folder import tokenizer_of
+from tests.integrations.models import logits
+
+trl = pytest.importorskip("trl")
+SHARED, MODULE = moe_mx.Config("shared"), "trl.generation.vllm_generation"
+
+
+class Server:
+    """It has the methods that TRL calls on its client of a server, and on an engine in its own process."""
+
+    def __init__(self, quantization=None):
+        self.quantization = quantization
+        self.model, self.received, self.after_sync = model_of(), {}, lambda: None
+        runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
+        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
+
+    def get_server_info(self):
+        settings = {"model": "/on/another/machine", "quantization": self.quantization}
+        return {"model_config": settings | {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
+
+    def update_named_params(self, announced, pairs):
+        self.load_weights(pairs)
+        assert announced == [(key, str(x.dtype)[6:], list(x.shape)) for key, x in self.received.items()]
+
+    def load_weights(self, pairs):
+        self.received |= {key: x.clone() for key, x in pairs}
+
+    def reset_prefix_cache(self):
+        state = {key: torch.full_like(x, torch.nan) for key, x in self.model.state_dict().items()}
+        for key, x in self.received.items():
+            if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", key):
+                path, number, part = expert.groups()
+                scales = self.received.get(f"{key}_scale_inv", torch.ones(1, 1))
+                matrix = state[f"{path}.{'down' if part == 'down' else 'gate_up'}_proj"][int(number)]
+                matrix.split(len(x))[part == "up"].copy_(x.float() * torch.kron(scales, torch.ones(128, 128)))
+            elif not key.endswith("_scale_inv"):
+                state[key].copy_(x)
+        self.model.load_state_dict(state)
+        self.received = {}
+        self.after_sync()
+
+    def generate(self, prompts, **_):
+        tokens = self.model.generate(torch.tensor(prompts), do_sample=True, min_new_tokens=4, max_new_tokens=4)
+        completions = tokens[:, -4:].tolist()
+        return prompts, completions, [[[-4.8]] * 4] * len(prompts), None, None
+
+
+def trainer_of(model, server, mode, folder, monkeypatch, **options):
+    from datasets import Dataset
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    def connect(self):
+        self.llm = self.vllm_client = server
+        self.generate = server.generate
+
+    monkeypatch.setattr(VLLMGeneration, "_init_vllm", connect)
+    settings = {"num_generations": 4, "per_device_train_batch_size": 4, "max_steps": 3, "learning_rate": 1e-3}
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+    return trl.GRPOTrainer(
+        model,
+        reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        args=trl.GRPOConfig(str(folder), use_vllm=True, vllm_mode=mode, **settings, **quiet),
+        train_dataset=Dataset.from_dict({"prompt": ["w3"] * 4}),
+        processing_class=tokenizer_of(eos_token="w0", pad_token="w0"),
+        **options,
+    )
+
+
+def test_a_server_has_the_trainers_logits_to_the_bit_after_each_sync_of_trainable_codes(tmp_path, monkeypatch):
+    model, server, seen = model_of(), Server("fp8"), []
+    moe_mx.convert(model, SHARED)
+    moe_mx.quantize_experts(model, trainable=True)
+    moe_mx.convert(server.model, SHARED)
+    optimizers = moe_mx.TileAdafactor(model.parameters(), lr=3e-3), None
+    trainer = trainer_of(model, server, "server", tmp_path, monkeypatch, optimizers=optimizers)
+    server.after_sync = lambda: seen.append((logits(server.model), logits(model), experts_of(server.model)))
+    with pytest.raises(ValueError, match="started on /on/another/machine, which holds other kinds of tensors"):
+        moe_mx.sync_with_trl(trainer, "bf16")
+    moe_mx.sync_with_trl(trainer, "e4m3")
+    trainer.train()
+    assert len(seen) == 3 and all(torch.equal(served, trained) for served, trained, _ in seen)
+    assert not torch.equal(seen[0][2], seen[1][2]) and not torch.equal(seen[1][2], seen[2][2])
+
+
+def test_a_server_has_the_merged_adapters_within_bf16s_rounding_after_each_sync(tmp_path, monkeypatch):
+    publish_fp8(tmp_path / "base", "ue8m0")
+    model, server, seen = moe_mx.load_pretrained(tmp_path / "base"), Server(), []
+    model = get_peft_model(model, lora(modules=["v_proj"]))
+
+    def compare():
+        floats = model_of()
+        floats.load_state_dict(copy.deepcopy(model).merge_and_unload().state_dict())
+        assert typical_error(logits(server.model), logits(floats)) < 0.01
+        assert torch.equal(experts_of(server.model), experts_of(floats.bfloat16()))
+        seen.append(experts_of(server.model))
+
+    trainer, server.after_sync = trainer_of(model, server, "colocate", tmp_path, monkeypatch), compare
+    with pytest.raises(ValueError, match=r"other kinds of tensors.*set model\.name_or_path"):
+        moe_mx.sync_with_trl(trainer, "e4m3")
+    moe_mx.export_pretrained(model, tmp_path / "served", "bf16", merge=True)
+    model.name_or_path = str(tmp_path / "served")
+    with pytest.raises(ValueError, match="other kinds of tensors"):
+        moe_mx.sync_with_trl(trainer, "e4m3")
+    moe_mx.sync_with_trl(trainer, "bf16")
+    trainer.train()
+    assert len(seen) == 3 and not torch.equal(seen[0], seen[2])
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_without_the_call_a_sync_of_codes_raises(imported, tmp_path, monkeypatch):
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    stock = getattr(VLLMGeneration.sync_weights, "__wrapped__", VLLMGeneration.sync_weights)
+    monkeypatch.setattr(VLLMGeneration, "sync_weights", stock)
+    model, server = model_of(), Server()
+    with monkeypatch.context() as patch:
+        if imported == "after":
+            patch.delitem(sys.modules, MODULE)
+        moe_mx.quantize_experts(model)
+    trainer = trainer_of(get_peft_model(model, lora()), server, "server", tmp_path, monkeypatch)
+    with pytest.raises(RuntimeError, match=r"Call moe_mx\.sync_with_trl"):
+        trainer.train()
+    assert not server.received
+
+    floats = model_of()
+    trainer_of(floats, server, "server", tmp_path, monkeypatch).vllm_generation.sync_weights()
+    assert torch.equal(logits(server.model), logits(floats))
