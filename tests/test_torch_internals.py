@@ -81,7 +81,7 @@ def test_a_compiled_backward_finds_its_node():
 
     @torch.library.custom_op("moe_mx_tests::look", mutates_args=())
     def look(x: torch.Tensor) -> torch.Tensor:
-        seen.append(internals.compiled_node())
+        seen.append((node := internals.compiled_node()) and node.next_functions[0][0])
         return x.clone()
 
     look.register_fake(torch.empty_like)
@@ -89,7 +89,7 @@ def test_a_compiled_backward_finds_its_node():
     x = torch.ones((), requires_grad=True)
     look(x).backward()
     torch.compile(look, backend="aot_eager")(x).backward()
-    assert seen[:3] == [None] * 3 and seen[3].next_functions[0][0].variable is x
+    assert seen[:3] == [None] * 3 and seen[3].variable is x
 
 
 def test_the_carveout_is_read():

@@ -38,10 +38,10 @@ class ExpertMLP(torch.autograd.Function):
         for number, parcel in enumerate(parcels):
             tokens, of_slots, ids, offs, rows = exchange.receive(number, parcel, x, weights)
             of_slots = None if of_slots is None else of_slots.float()
-            y, *made = operators.forward(*tokens[:2], of_slots, ids, offs, *slots, rows, training, *spec)
+            y, *made, ends = operators.forward(*tokens[:2], of_slots, ids, offs, *slots, rows, training, *spec)
             results.append(exchange.send_back(number, y))
-            made[-1] = made[-1] if offs is None else offs
-            saved += [*(tokens[:2] if keeps_x else (None, None)), of_slots, *made]  # a `Kept`
+            kept_x = tokens[:2] if keeps_x else (None, None)
+            saved += [*kept_x, of_slots, *made, ends if offs is None else offs]  # a `Kept`
         if training:
             ctx.save_for_backward(*up.without_bias(), *down, *saved)
             # Every micro-batch writes to main_grad, so it must escape the version check on saved tensors.

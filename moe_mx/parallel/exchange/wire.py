@@ -174,10 +174,9 @@ class Wire(NamedTuple):
     def receive(self, number: int, parcel: Parcel, *links: Tensor | None) -> Batch:
         x, (ids, weights) = receive(parcel)
         # With many ranks, most slots name another rank's expert. The count is rounded up so that launch plans repeat.
-        rows: Any = self.schedule.chunks[number].slots
+        rows = self.schedule.chunks[number].slots
         rows = rows if torch.compiler.is_compiling() else top_of_class(rows)
-        rows = torch.sym_min(rows, ids.numel())
-        return Batch(x, weights, ids.int(), None, rows)
+        return Batch(x, weights, ids.int(), None, min(rows, ids.numel()))
 
     def send_back(self, number: int, rows: Tensor) -> Tensor:
         return send_back(rows, self.schedule.chunks[number], self.schedule)
