@@ -25,7 +25,6 @@ from moe_mx.kernels.operands import TILE, round_up
 from moe_mx.torch_internals import allow_integer_parameters
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
-SIDES = "experts", "out", "in"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,34 +199,32 @@ def _after_saving(module: Any, state: dict[str, Tensor], prefix: str, _: object)
 
 
 def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: list[str]) -> None:
-    """Makes one tensor of what a state_dict has for a projection of trainable codes."""
-    given, frozen = state[key], module.moe_mx_frozen
-    if given.is_floating_point():
-        if frozen.transposed and not isinstance(local(given), TrainableCodes):
+    """Makes one tensor of what a state_dict has for trainable codes. One of several files may have only some parts."""
+    parameter, given = getattr(module, name), state.get(key)
+    if given is not None and given.is_floating_point():
+        if module.moe_mx_frozen.transposed and not isinstance(local(given), TrainableCodes):
             state[key] = given.mT
         return
-    if f"{key}_scales" not in state:
-        raise ValueError(f"the state_dict has the codes {key}, but must have {key}_scales too")
-    if key + REMAINDER not in state:
-        missing.append(key + REMAINDER)
-    codes, scales = local(given), _from_bits(local(state.pop(f"{key}_scales")))
-    remainder = local(state.pop(key + REMAINDER, None))
-    remainder = torch.zeros_like(codes, dtype=torch.int8) if remainder is None else remainder
-    checks.check_dtype(key, codes.dtype, (torch.uint8,))
-    room = Codes.empty(codes.shape, "e4m3", torch.device("meta"))
-    checks.check_tensor(key + REMAINDER, remainder, dict(zip(SIDES, codes.shape, strict=True)), (torch.int8,))
-    of_tiles = dict(zip(SIDES, room.scales.shape, strict=True))
-    checks.check_tensor(f"{key}_scales", scales, of_tiles, (torch.uint8, torch.float32))
-    parts = (part.contiguous() for part in (codes, remainder, scales))
-    state[key] = spread_like(given, TrainableCodes(*parts, getattr(module, name).dtype), given.shape)  # type: ignore[call-arg]
+    own = stored_form(key, parameter)
+    found = {part: state.pop(part) for part in own if part in state}
+    for part, x in found.items():
+        shape = dict(zip(("experts", "out", "in"), own[part].shape, strict=True))
+        checks.check_tensor(part, x, shape, (own[part].dtype,))
+    missing += [part for part in own if part not in found and (found or part != key)]
+    if found:
+        like = next(iter(found.values()))
+        codes, scales, remainder = (local(found.get(part, x)).to(like.device).contiguous() for part, x in own.items())
+        if key + REMAINDER not in found:  # that of other codes must not take a zero's magnitude below zero
+            remainder = torch.where(codes & 0x7F == 0, remainder.clamp(min=0), remainder)
+        joined = TrainableCodes(codes, remainder, _from_bits(scales), parameter.dtype)
+        state[key] = spread_like(like, joined, parameter.shape)
 
 
 def _before_loading(module: Any, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
     """`load_state_dict` would cast floats to bytes, and one kind of scales to the other, without a word."""
     for name in projections(module) if is_frozen(module) else ():
         if module.moe_mx_frozen.trainable:
-            if prefix + name in state:
-                _join(module, name, state, prefix + name, missing=rest[2])
+            _join(module, name, state, prefix + name, missing=rest[2])
             continue
         for key in (name, f"{name}_scales"):
             given, own = state.get(prefix + key), getattr(module, key)

@@ -122,6 +122,12 @@ def test_copies_casts_and_files_keep_every_bit(device):
         assert not torch.equal(stepped(other, *inputs).down_proj.floats(), layer.down_proj.floats())
     assert_same(layer.state_dict().values(), state.values())
 
+    for order in (1, -1):  # as from several files
+        loaded.reset_parameters()
+        for key in list(state)[::order]:
+            loaded.load_state_dict({key: state[key]}, strict=False)
+        assert_same(map(loaded.state_dict().get, state), state.values())
+
     loaded.load_state_dict(floats.state_dict())
     assert_same(loaded.state_dict().values(), trainable(floats).state_dict().values())
     with pytest.raises(RuntimeError, match=r"Missing key.*down_proj_remainder_v1"):
