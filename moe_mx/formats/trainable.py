@@ -48,7 +48,9 @@ class TrainableCodes(GatheredCodes):
         remainder = torch.empty_like(codes.codes, dtype=torch.int8)
         for experts in () if w.is_meta else batches(w.shape):
             part = codes.part(experts)
-            words = updates.words(w[experts].detach() / part.spread(part.float_scales()), 1 << updates.WORD_SHIFT - 1)
+            scaled = w[experts].detach() / part.spread(part.float_scales())
+            # Rounding by a hash of the value keeps, on average, the step of an optimizer that copies in float32.
+            words = updates.words(scaled, scaled.view(torch.int32) * updates.MIX[0] >> 20 & 0xFFF)
             # A tie that was rounded down to an even code would need 128. It keeps 4 more bits than bfloat16 has.
             remainder[experts] = (words - ((part.codes & 0x7F).int() << 8)).clamp(-128, 127)
         return cls(codes.codes, remainder, codes.scales, w.dtype)

@@ -134,8 +134,6 @@ def make_trainable(module: Any, frozen: Frozen | None = None, done: dict[int, nn
         for end in ("_scales", REMAINDER):
             module.register_parameter(name + end, None)
     _describe_as(module, dataclasses.replace(frozen, format="e4m3", exact_in_tiles=True, trainable=True))
-    if _after_saving not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_after_saving)
 
 
 def _trainable(module: Any, name: str, frozen: Frozen) -> TrainableCodes:
@@ -154,7 +152,9 @@ def _describe_as(module: Any, frozen: Frozen) -> None:
     for name in frozen.shapes:
         if (bias := getattr(module, f"{name}_bias", None)) is not None:
             bias.requires_grad_(frozen.trainable)
-    if _after_loading not in module._load_state_dict_post_hooks.values():
+    if not vars(module).get("moe_mx_hooked"):  # the hooks outlast `thaw`
+        module.moe_mx_hooked = True
+        module.register_state_dict_post_hook(_after_saving)
         module.register_load_state_dict_pre_hook(_before_loading)
         module.register_load_state_dict_post_hook(_after_loading)
     measure_range(module)

@@ -143,6 +143,14 @@ def test_tied_experts_stay_tied():
     assert layers[1].down_proj is layers[0].down_proj and len(list(layers.parameters())) == 5
 
 
+def test_small_steps_that_are_copied_in_from_float32_add_up():
+    p = TrainableCodes.of(1.1 + 0.3 * torch.rand(1, 64, 64))
+    before = p.floats()
+    for _ in range(50):
+        p.copy_(p.float() - 2.0**-13 * torch.rand(p.shape))  # an eighth of the last bit, on average
+    assert (before - p.floats()).mean() == pytest.approx(50 * 2.0**-14, rel=0.05)
+
+
 WRITES = {
     "AdamW": lambda p: torch.optim.AdamW([p]).step(),
     "fused AdamW": lambda p: torch.optim.AdamW([p], fused=True).step(),
