@@ -43,9 +43,9 @@ def test_a_model_trains_and_generates_as_a_converted_one(device, family):
     assert_close(logits(model), logits(floats), 1e-6 if device == "cpu" else 1e-2)
 
 
-def trainer_of(kind, folder, device, in_backward, **options):
+def trainer_of(kind, folder, device, in_backward, family="qwen3_moe", **options):
     torch.manual_seed(0)
-    model = trainable(tiny_model("qwen3_moe", num_hidden_layers=1).bfloat16())
+    model = trainable(tiny_model(family, num_hidden_layers=1).bfloat16())
     options = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 1} | options
     options |= {"gradient_checkpointing": True, "use_cpu": device == "cpu", "disable_tqdm": True, "report_to": "none"}
     options |= {"max_grad_norm": 0.0 if in_backward else 1.0, "weight_decay": 0.1}
@@ -61,13 +61,16 @@ def trainer_of(kind, folder, device, in_backward, **options):
 
 
 @devices
-@pytest.mark.parametrize(("kind", "in_backward"), [("Trainer", False), ("Trainer", True), ("SFTTrainer", True)])
-def test_a_trainer_resumes_to_the_bit(device, kind, in_backward, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "in_backward", "family"),
+    [("Trainer", False, "gpt_oss"), ("Trainer", True, "qwen3_moe"), ("SFTTrainer", True, "qwen3_moe")],
+)
+def test_a_trainer_resumes_to_the_bit(device, kind, in_backward, family, tmp_path):
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             assert all((p.grad is None) == in_backward for p in model.parameters())
 
-    whole, resumed = (trainer_of(kind, str(tmp_path), device, in_backward) for _ in range(2))
+    whole, resumed = (trainer_of(kind, str(tmp_path), device, in_backward, family) for _ in range(2))
     whole.add_callback(Watch())
     whole.train()
     losses = [entry["loss"] for entry in whole.state.log_history if "loss" in entry]

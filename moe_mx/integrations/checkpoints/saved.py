@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_mx.formats.trainable import REMAINDER
@@ -28,6 +29,25 @@ NOT_FOR_TRANSFORMERS = {
 }
 
 
+def _names_apart(model: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each name that a state_dict may have for codes, with the one to save it under."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        if frozen := frozen_of(module):
+            for name in (projection + end for projection in frozen.shapes for end in ("", "_scales", REMAINDER)):
+                yield f"{path}.{name}", f"{path}.moe_mx_v{VERSION}_{frozen.format}.{name}"
+
+
+def load_saved_codes(model: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A hook before `load_state_dict`, to which `Trainer` hands the saved files when it resumes."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    for name, apart in _names_apart(model) if any(map(KEY.fullmatch, state)) else ():
+        # transformers saves some families' blocks under other names.
+        for saved in revert_weight_conversion(model, {apart: torch.empty(0, device="meta")}):
+            if prefix + saved in state:
+                state[prefix + name] = state.pop(prefix + saved)
+
+
 def save_pretrained(
     model: Any,
     save_directory: Any,
@@ -37,12 +57,9 @@ def save_pretrained(
     **options: Any,
 ) -> Any:
     state, renamed = dict(model.state_dict() if state_dict is None else state_dict), False
-    for path, module in model.named_modules(remove_duplicate=False):
-        if frozen := frozen_of(module):
-            for name in (projection + end for projection in frozen.shapes for end in ("", "_scales", REMAINDER)):
-                if f"{path}.{name}" in state:
-                    state[f"{path}.moe_mx_v{VERSION}_{frozen.format}.{name}"] = state.pop(f"{path}.{name}")
-                    renamed = True
+    for name, apart in _names_apart(model):
+        if name in state:
+            state[apart], renamed = state.pop(name), True
     with _refused_by_transformers(model.config) if renamed else contextlib.nullcontext():
         return type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **options)
 
@@ -68,5 +85,7 @@ def keep_codes_apart(model: nn.Module) -> None:
     """Keeps the transformers models in `model` from passing codes off as floats, in files or to TRL's server."""
     for module in model.modules():
         if hasattr(type(module), "base_model_prefix"):
+            if "save_pretrained" not in vars(module):
+                module.register_load_state_dict_pre_hook(load_saved_codes)
             vars(module)["save_pretrained"] = functools.partial(save_pretrained, module)
             trl.guard(module)
