@@ -117,7 +117,27 @@ def when_backward_ends(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+# Modules.
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
+
+
+def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
+    """Without their handles, which a copy of the module lacks. They run around forward, or before `load_state_dict`."""
+    for registered in (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_pre_hooks):
+        for key in [key for key, hook in registered.items() if getattr(hook, "hook", hook) in hooks]:
+            del registered[key]
+
+
 # The compiler.
+
+
+def constant_when_compiled(function: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def mark_varying(x: Tensor, dim: int) -> None:

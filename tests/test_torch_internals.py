@@ -268,3 +268,25 @@ def test_a_module_shows_its_own_state_and_children_and_what_it_wraps():
     assert internals.children_of(torch.nn.Sequential(layer, layer)) == {"0": layer, "1": layer}
     wrappers = layer, torch.compile(layer), checkpoint_wrapper(layer)
     assert list(map(internals.module_under_wrapper, wrappers)) == [None, layer, layer]
+
+
+def test_hooks_are_seen_and_removed():
+    def fail(*_):
+        raise AssertionError
+
+    module = torch.nn.ReLU()
+    for register in (module.register_forward_pre_hook, module.register_forward_hook):
+        register(fail)
+        assert internals.has_forward_hooks(module)
+        module.register_load_state_dict_pre_hook(fail)
+        internals.remove_hooks(module, fail)
+        assert not internals.has_forward_hooks(module)
+        assert module(torch.ones(())) == 1 and not module.load_state_dict({}).missing_keys
+
+
+def test_the_compiler_calls_a_constant_function_in_place_of_tracing_it():
+    @internals.constant_when_compiled
+    def is_traced(_):
+        return torch.compiler.is_dynamo_compiling()
+
+    assert torch.compile(lambda x: x + is_traced(None), fullgraph=True, backend="eager")(torch.zeros(())) == 0

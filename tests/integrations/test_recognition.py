@@ -12,15 +12,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import moe_mx
-from moe_mx import Activation
-from moe_mx.integrations import recognition
-from moe_mx.integrations.transformers.recognition import recognise
 from tests.helpers import assert_close, assert_same
 
 transformers = pytest.importorskip("transformers")
 from transformers.activations import ACT2FN  # noqa: E402
 
-import moe_mx.integrations.transformers  # noqa: E402
+from moe_mx.integrations.transformers import recognition  # noqa: E402
 from tests.integrations.families import MOST_ERROR, tiny_model  # noqa: E402
 from tests.integrations.models import ops_run  # noqa: E402
 
@@ -31,60 +28,8 @@ def unchecked():
     torch.compiler.reset()
 
 
-def gated(act_fn):
-    class Gate(nn.Module):
-        def forward(self, h):
-            gate, up = h.chunk(2, -1)
-            return self.act_fn(gate) * up
-
-    gate = Gate()
-    gate.act_fn = act_fn
-    return gate
-
-
-@pytest.mark.parametrize(
-    ("act_fn", "function", "alpha"),
-    [
-        (ACT2FN["silu"], "silu", 1),
-        (nn.SiLU(inplace=True), "silu", 1),
-        (ACT2FN["gelu"], "gelu", 1),
-        (ACT2FN["gelu_python"], "gelu", 1),
-        (F.gelu, "gelu", 1),
-        (ACT2FN["gelu_pytorch_tanh"], "gelu_tanh", 1),
-        (ACT2FN["gelu_new"], "gelu_tanh", 1),
-        (ACT2FN["gelu_fast"], "gelu_tanh", 1),
-        (functools.partial(F.gelu, approximate="tanh"), "gelu_tanh", 1),
-        (ACT2FN["quick_gelu"], "silu", 1.702),
-        (ACT2FN["relu"], "relu", 1),
-        (ACT2FN["relu2"], "relu2", 1),
-        (lambda x: x * x.float().sigmoid(), "silu", 1),
-    ],
-)
-def test_a_function_is_known_by_its_values(act_fn, function, alpha):
-    assert recognise(act_fn, gated=False) == Activation(function, gated=False, alpha=alpha)
-    if not getattr(act_fn, "inplace", False):  # which torch refuses on a chunk
-        assert recognise(gated(act_fn), gated=True) == Activation(function, alpha=alpha)
-
-
-class SiLU(nn.SiLU):
-    def forward(self, x):
-        return F.silu(x).clamp(max=1e6)
-
-
-class Learned(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.beta = nn.Parameter(torch.ones(()))
-
-    def forward(self, x):
-        return x * torch.sigmoid(self.beta * x)
-
-
-class Indirect(nn.Module):
-    scale = 2.0
-
-    def forward(self, x):
-        return F.silu(x) * getattr(self, "scale", 1.0)
+def experts_of(family):
+    return next(module for module in tiny_model(family, num_hidden_layers=4).modules() if hasattr(module, "has_gate"))
 
 
 def hooked():
@@ -93,33 +38,46 @@ def hooked():
     return module
 
 
-def closure(scale=1.0):
-    return lambda x: F.silu(x) * scale
+class SiLU(nn.SiLU):
+    def forward(self, x):
+        return F.silu(x).clamp(max=1e6)
 
 
-@pytest.mark.parametrize(
-    ("act_fn", "reason"),
-    [
-        (SiLU(), "matches no"),
-        (ACT2FN["gelu_10"], "matches no"),
-        (ACT2FN["mish"], "matches no"),
-        (nn.LeakyReLU(1e-4), "matches no"),
-        (lambda x: 1.0001 * F.silu(x), "matches no"),
-        (lambda x: x * torch.sigmoid(x).detach(), "matches no"),
-        (lambda x: F.silu(x).flip(-1), "matches no"),
-        (Learned(), "beta is a Parameter"),
-        (Indirect(), "reads scale indirectly"),
-        (hooked(), "act_fn is a module with hooks"),
-        (closure(), "act_fn is a closure"),
-        (lambda x: x.view(7, -1), "raises RuntimeError"),
-    ],
-)
-def test_a_near_miss_is_not_fused_and_the_reason_is_given(act_fn, reason):
-    assert reason in recognise(gated(act_fn), gated=True)
+def test_a_known_function_is_fused_as_one_with_its_values_and_no_other_is():
+    names = "silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "quick_gelu", "relu", "relu2"
+    known = *(ACT2FN[name] for name in names), F.silu, F.gelu, F.relu, functools.partial(F.gelu, approximate="tanh")
+    experts, h = experts_of("mixtral"), 4 * torch.randn(64, 64, dtype=torch.float64)
+    for act_fn in (*known, SiLU(), ACT2FN["gelu_10"], ACT2FN["mish"], hooked(), lambda x: F.silu(x)):
+        del experts.act_fn
+        experts.act_fn = act_fn
+        for experts.has_gate in (True, False):
+            if act_fn in known:
+                expected = (experts._apply_gate if experts.has_gate else act_fn)(h)
+                assert_close(recognition.recognise(experts)(h), expected, 1e-7)
+            else:
+                assert recognition.recognise(experts) is None
 
 
-def experts_of(family):
-    return next(module for module in tiny_model(family, num_hidden_layers=4).modules() if hasattr(module, "has_gate"))
+SCALE = 1.0
+
+
+def scaled_gate(self, h):
+    gate, up = h.chunk(2, -1)
+    return SCALE * F.silu(gate) * up
+
+
+@pytest.mark.parametrize("reader", ["act_fn", "_apply_gate"])
+def test_a_change_to_a_global_is_followed(reader, monkeypatch):
+    experts = experts_of("mixtral")
+    if reader == "act_fn":
+        del experts.act_fn
+        experts.act_fn = lambda x: SCALE * F.silu(x)
+    else:
+        experts._apply_gate = MethodType(scaled_gate, experts)
+    moe_mx.convert(experts)
+    before = run(experts)[0]
+    monkeypatch.setitem(globals(), "SCALE", 4.0)
+    assert_close(run(experts)[0], 4 * before, 1e-5)
 
 
 def run(experts, forward=None):

@@ -1,7 +1,6 @@
 """Experts that ask the experts interface of transformers for their forward."""
 
 import functools
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from moe_mx.config import DEFAULT, Config
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
 from moe_mx.integrations.converter import Converter, dtype_obstacle, is_transposed, runs_in_mxfp8
-from moe_mx.integrations.transformers.recognition import recognise
+from moe_mx.integrations.transformers.recognition import NO_MATCH, recognise
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.nn.frozen import plain_attribute
 from moe_mx.nn.reading import register_reader
@@ -22,23 +21,14 @@ NAME = "moe_mx"
 FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
 
 
-def _own_function(module: Any) -> Callable[[Tensor], Tensor]:
-    return module._apply_gate if module.has_gate else module.act_fn
-
-
-def _activation(module: Any) -> Callable[[Tensor], Tensor]:
-    """The `Activation` that equals the module's own function, since no other is fused, or else that function."""
-    own = _own_function(module)
-    verdict = recognise(own, module.has_gate)
-    return own if isinstance(verdict, str) else verdict
-
-
 def read_mlp(module: Any) -> MLP:
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
     has_bias, transposed = module.has_bias, is_transposed(module)
     up = weight_of(module, "gate_up_proj" if module.has_gate else "up_proj", has_bias, transposed)
     down = weight_of(module, "down_proj", has_bias, transposed)
-    return MLP(up, down, _activation(module), config_for(module, getattr(module, "moe_mx_config", DEFAULT)))
+    if (activation := recognise(module)) is None:
+        activation = module._apply_gate if module.has_gate else module.act_fn
+    return MLP(up, down, activation, config_for(module, getattr(module, "moe_mx_config", DEFAULT)))
 
 
 def _has_norm(module: nn.Module) -> bool:
@@ -92,8 +82,8 @@ register_reader(_read)
 
 
 def describe_experts(module: Any) -> str:
-    mlp, verdict = read_mlp(module), recognise(_own_function(module), module.has_gate)
-    if reason := verdict if isinstance(verdict, str) else why_unfused(mlp):
+    mlp, verdict = read_mlp(module), recognise(module)
+    if reason := NO_MATCH if verdict is None else why_unfused(mlp):
         return f"unfused experts as two grouped GEMMs, since {reason}"
     return f"fused {'SwiGLU' if verdict == SWIGLU else verdict} experts" + " with biases" * module.has_bias
 

@@ -1,19 +1,60 @@
-"""Finds the `Activation` that a model's own function computes, by comparing the two on sample values."""
+"""Finds the `Activation` that experts of transformers compute, so that they can run fused.
+
+Only code of torch and transformers qualifies. Any other may read something that changes unseen, so it is called itself.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from transformers import activations
 
-from moe_mx.integrations.transformers import snapshots
-from moe_mx.kernels.activations import FUNCTIONS, Activation
+from moe_mx.kernels.activations import Activation
+from moe_mx.nn.frozen import plain_attribute
+from moe_mx.torch_internals import has_forward_hooks
 
+Curve = tuple[Any, float]  # an Activation's function and alpha
+Numbers = tuple[tuple[str, float], ...]
+
+CURVES = {
+    ("silu", 1.0): (F.silu, nn.SiLU.forward, activations.SiLUActivation.forward),
+    ("silu", 1.702): (activations.QuickGELUActivation.forward,),
+    ("gelu", 1.0): (F.gelu,),
+    ("gelu_tanh", 1.0): (activations.NewGELUActivation.forward, activations.FastGELUActivation.forward),
+    ("relu", 1.0): (F.relu, nn.ReLU.forward),
+    ("relu2", 1.0): (activations.ReLUSquaredActivation.forward,),
+}
+# What a gate may read of its module, beside `act_fn`.
+ATTRIBUTES = ("alpha", "limit", "swiglu_alpha", "swiglu_limit")
+NO_MATCH = "the activation matches no moe_mx.Activation, or is not a function of torch or transformers"
 # These allow for a function that works in float32. The two GELUs differ by 5e-4.
 RELATIVE, ABSOLUTE = 1e-5, 2e-6
+
+
+def _curve(function: Any) -> Curve | None:
+    if isinstance(function, nn.Module) and not has_forward_hooks(function):
+        # accelerate's wrapper around forward only moves tensors between devices.
+        module, function = function, plain_attribute(function, "_old_forward") or function.forward
+        function = getattr(function, "__func__", None)
+        if function is activations.GELUActivation.forward or function is activations.GELUTanh.forward:
+            function = module.act
+    if isinstance(function, functools.partial) and function.func is F.gelu and not function.args:
+        return "gelu_tanh" if function.keywords.get("approximate") == "tanh" else "gelu", 1.0
+    return next((curve for curve, known in CURVES.items() for each in known if function is each), None)
+
+
+class _StandIn(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        # Not an AttributeError, for which `getattr` with a default would go on with another value than the module's.
+        raise LookupError(name)
 
 
 def _samples() -> Tensor:
@@ -24,15 +65,6 @@ def _samples() -> Tensor:
     return torch.where(side < 0.5, -sizes, sizes)
 
 
-def _candidates(gated: bool, numbers: list[float]) -> Iterator[Activation]:
-    """The plainest first."""
-    positive = [number for number in numbers if number > 0]
-    curves = [(name, 1.0) for name in FUNCTIONS] + [("silu", alpha) for alpha in positive if alpha != 1]
-    gates = product([0.0, *numbers], [None, *positive], (False, True)) if gated else [(0.0, None, False)]
-    for (offset, limit, interleaved), (function, alpha) in product(gates, curves):
-        yield Activation(function, gated, interleaved, alpha, limit, offset)  # type: ignore[arg-type]
-
-
 def _gradient(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
     h = h.clone().requires_grad_()
     return torch.autograd.grad(function(h.clone()).sum(), h)[0]  # a clone, as the function may work in place
@@ -40,31 +72,31 @@ def _gradient(function: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
 
 def _agrees(candidate: Activation, h: Tensor, y: Tensor, dh: Tensor) -> bool:
     """In the gradient too, as a straight-through clamp has the values of a plain one."""
-    slack = ABSOLUTE * (1 + candidate.of_up(candidate.split(h)[1]).abs()) if candidate.gated else ABSOLUTE
+    slack = ABSOLUTE * (1 + candidate.of_up(candidate.split(h)[1]).abs())
 
     def close(ours: Tensor, theirs: Tensor) -> bool:
         return ours.shape == theirs.shape and bool(((ours - theirs).abs() <= RELATIVE * ours.abs() + slack).all())
 
-    if not close(candidate(h), y):
-        return False
-    ours = _gradient(candidate, h)
-    return all(map(close, candidate.split(ours), candidate.split(dh))) if candidate.gated else close(ours, dh)
+    return close(candidate(h), y) and all(map(close, candidate.split(_gradient(candidate, h)), candidate.split(dh)))
 
 
-def _search(snapshot: snapshots.Snapshot, gated: bool) -> Activation | str:
-    h = _samples()
+def _search(gate: Any, curve: Curve | None, numbers: Numbers) -> Activation | None:
+    """Compares the gate with each `Activation` that its numbers could make, on sample values."""
+    act_fn = curve and Activation(curve[0], gated=False, alpha=curve[1])
+    if gate is None:
+        return act_fn
+    if not gate.__globals__["__name__"].startswith("transformers."):
+        return None
+    function, h = functools.partial(gate, _StandIn(act_fn=act_fn, **dict(numbers))), _samples()
     try:
-        function = snapshots.revive(snapshot, "the function")
         y, dh = function(h.clone()), _gradient(function, h)
-    except snapshots.Unknowable as reason:
-        return f"the activation cannot be checked once for all calls: {reason}"
-    except Exception as error:  # the model's own code, on a device and a dtype that it may not expect
-        return f"the activation raises {type(error).__name__} on sample values on the CPU"
-    if y.requires_grad:
-        return "the activation has parameters of its own"
-    numbers = sorted({number for number in snapshots.numbers(snapshot) if number and math.isfinite(number)})
-    found = next((candidate for candidate in _candidates(gated, numbers) if _agrees(candidate, h, y, dh)), None)
-    return found or "the activation matches no moe_mx.Activation on sample values"
+    except (LookupError, TypeError):  # it needs more than the stand-in has
+        return None
+    positive = [value for _, value in numbers if 0 < value < math.inf]
+    curves = [*filter(None, [curve]), *(("silu", alpha) for alpha in (1.0, *positive))]
+    options = product((0.0, 1.0), (None, *positive), (False, True), curves)
+    found = (Activation(name, True, mixed, alpha, limit, offset) for offset, limit, mixed, (name, alpha) in options)
+    return next((candidate for candidate in found if _agrees(candidate, h, y, dh)), None)
 
 
 class _Verdicts:
@@ -73,20 +105,27 @@ class _Verdicts:
 
 
 @functools.lru_cache(256)
-def _search_once(snapshot: snapshots.Snapshot, gated: bool) -> str:
+def _search_once(gate: Any, curve: Curve | None, numbers: Numbers) -> str:
     # A new thread is outside the caller's autocast, checkpointing, default device, grad mode and dispatch modes.
     with ThreadPoolExecutor(1) as thread:
-        verdict = thread.submit(_search, snapshot, gated).result()
-    name = f"of_{repr(verdict).encode().hex()}"
-    setattr(_Verdicts, name, verdict)
+        verdict = thread.submit(_search, gate, curve, numbers).result()
+    setattr(_Verdicts, name := f"of_{repr(verdict).encode().hex()}", verdict)
     return name
 
 
 @torch.compiler.assume_constant_result
-def _name_of_verdict(snapshot: snapshots.Snapshot, gated: bool) -> str:
-    return _search_once(snapshot, gated)
+def _name_of_verdict(gate: Any, curve: Curve | None, numbers: Numbers) -> str:
+    return _search_once(gate, curve, numbers)
 
 
-def recognise(function: Callable[[Tensor], Tensor], gated: bool) -> Activation | str:
-    """The equal of `function` as it is now, or why there is none. Only the first call with such a function computes."""
-    return getattr(_Verdicts, _name_of_verdict(snapshots.take(function), gated))
+def recognise(module: Any) -> Activation | None:
+    """The equal of the experts' own function as it is now. Only the first call with such a function computes."""
+    gate = None
+    if module.has_gate:
+        if getattr(module._apply_gate, "__self__", None) is not module:
+            return None
+        gate = module._apply_gate.__func__
+    values = [(name, plain_attribute(module, name)) for name in ATTRIBUTES]
+    # torch.compile would otherwise make a number symbolic.
+    numbers = tuple([(name, guard_scalar(value)) for name, value in values if isinstance(value, (int, float))])
+    return getattr(_Verdicts, _name_of_verdict(gate, _curve(getattr(module, "act_fn", None)), numbers))
