@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from moe_mx.config import DEFAULT, Config, config_or_default
-from moe_mx.integrations.converter import Converter
+from moe_mx.integrations.converter import Converter, runs_in_mxfp8
 from moe_mx.integrations.linears import LinearConverter
 from moe_mx.integrations.peft import adoption
 from moe_mx.integrations.watching import watch
@@ -93,6 +93,15 @@ def _decide(filter: Filter | None, name: str, module: nn.Module, config: Config)
     return verdict
 
 
+def set_hooks(model: nn.Module) -> None:
+    """On the modules that run in MXFP8, and on no others."""
+    for module in model.modules():
+        changed = any(
+            cls.__module__.startswith(__package__) for cls in type(module).__mro__ if "Converted" in cls.__name__
+        )
+        watch(module, changed or runs_in_mxfp8(module))
+
+
 def convert(
     model: nn.Module,
     config: Config | None = None,
@@ -146,7 +155,7 @@ def convert(
             converter.exclude(module)
         else:
             converter.apply(module, choice)
-    watch(model)
+    set_hooks(model)
     converted, adapted = {}, adoption.adopt(model)
     for name, (converter, module, choice) in plan.items():
         if choice is not None:
@@ -169,5 +178,5 @@ def unconvert(model: nn.Module) -> list[str]:
                 "Load its state_dict into a new model instead."
             )
     restored = [name for name, module, converter in found if converter.revert(module)]
-    watch(model)
+    set_hooks(model)
     return restored

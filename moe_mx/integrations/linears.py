@@ -1,14 +1,19 @@
 """Converts `nn.Linear`."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from moe_mx.config import Config
 from moe_mx.integrations.converter import Converter, class_obstacle, dtype_obstacle, set_class
+from moe_mx.integrations.watching import note_call
 from moe_mx.nn.linear import Linear
 
 
 class ConvertedLinear(Linear):
     """A `moe_mx.Linear` that was an `nn.Linear`, and that `unconvert` turns back."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        note_call(self)
+        return super().forward(input)
 
 
 class LinearConverter(Converter):

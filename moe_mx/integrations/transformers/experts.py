@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
 
 from moe_mx.config import DEFAULT, Config
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
 from moe_mx.integrations.converter import Converter, dtype_obstacle, is_transposed, runs_in_mxfp8
 from moe_mx.integrations.transformers.recognition import NO_MATCH, recognise
+from moe_mx.integrations.watching import note_call, wraps_ours
 from moe_mx.kernels.activations import SWIGLU
 from moe_mx.nn.frozen import plain_attribute
 from moe_mx.nn.reading import register_reader
@@ -22,6 +23,7 @@ FEATURES = ("has_gate", "has_bias", "has_post_expert_norm")
 
 
 def read_mlp(module: Any) -> MLP:
+    note_call(module)
     # Read on every call: PEFT, FSDP and tensor parallelism each put another tensor here during forward.
     has_bias, transposed = module.has_bias, is_transposed(module)
     up = weight_of(module, "gate_up_proj" if module.has_gate else "up_proj", has_bias, transposed)
@@ -106,13 +108,6 @@ class LayerConfig:
         return getattr(self.model_config, name)
 
 
-def _asks_the_interface(module: nn.Module) -> bool:
-    """Whether the forward that runs is the one that `use_experts_implementation` wrote, for unquantized experts."""
-    own = vars(module).get("forward")
-    forward = own.__func__ if isinstance(own, MethodType) else type(module).forward
-    return any(cell.cell_contents is ALL_EXPERTS_FUNCTIONS for cell in getattr(forward, "__closure__", None) or ())
-
-
 class InterfaceConverter(Converter):
     """Modules whose class is decorated with `use_experts_implementation`."""
 
@@ -122,7 +117,7 @@ class InterfaceConverter(Converter):
     def obstacle(self, module: nn.Module) -> str | None:
         if reason := dtype_obstacle(module) or _unknown_feature(module):
             return reason
-        if not _asks_the_interface(module):
+        if not wraps_ours(module.forward if isinstance(module.forward, MethodType) else type(module).forward):
             return "its forward has been replaced, and no longer asks transformers for an experts implementation"
         return None
 

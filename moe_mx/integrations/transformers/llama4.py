@@ -14,6 +14,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4
 from moe_mx.config import Config
 from moe_mx.integrations.converter import Converter, class_obstacle, dtype_obstacle, set_class
 from moe_mx.integrations.transformers.experts import describe_experts, experts_forward
+from moe_mx.integrations.watching import note_call
 
 
 class ConvertedLlama4Experts(Llama4TextExperts):
@@ -25,6 +26,7 @@ class ConvertedLlama4Experts(Llama4TextExperts):
 
 class ConvertedLlama4Moe(Llama4TextMoe):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        note_call(self)
         hidden = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(hidden)
         scores, index = scores.topk(self.top_k, dim=1)
