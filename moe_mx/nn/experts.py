@@ -1,7 +1,8 @@
 """The expert layer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels.activations import NAMED, SWIGLU, Activation
 from moe_mx.nn.stored import config_for, weight_of
+
+# What integrations must do before another library wraps the parameters of an `Experts`.
+before_wrapping: list[Callable[[], object]] = []
 
 
 def init_projection(weight: Tensor) -> None:
@@ -98,6 +102,12 @@ class Experts(nn.Module):
         super().__setstate__(state)
         if not hasattr(self, "activation"):
             self.activation = SWIGLU
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """PEFT asks for these before it wraps one."""
+        for prepare in () if torch.compiler.is_compiling() else before_wrapping:
+            prepare()
+        return super().named_parameters(*args, **kwargs)
 
     def reset_parameters(self) -> None:
         for name in (self.up_name, "down_proj"):

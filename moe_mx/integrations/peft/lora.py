@@ -2,14 +2,14 @@
 
 PEFT's own `ParamWrapper` adds the update to the whole weight on every call. Quantizing that sum would round most of a
 small update away, and its gradient would be a full wgrad. This one hands the experts the two factors. Its parameters,
-and so the adapter's files, are PEFT's.
+and so the adapter's files, are PEFT's. Importing this module patches PEFT to use it, for our experts alone.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from peft.tuners import lora
+from peft.tuners.lora import ParamWrapper as StockWrapper
 from torch import Tensor, nn
 
 from moe_mx.formats.weight import LowRank
@@ -66,7 +66,7 @@ def why_own_route(wrapper: Any) -> str | None:
     return None
 
 
-class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
+class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
     def _frozen(self) -> Frozen | None:
         return frozen_of(self.get_base_layer()) if self.parameter_name in PROJECTIONS else None
 
@@ -124,6 +124,21 @@ class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
         return experts
 
 
-def take_over(wrapper: nn.Module) -> None:
-    if type(wrapper) is lora.ParamWrapper:
-        set_class(wrapper, ParamWrapper)
+def take_over(model: nn.Module) -> list[Any]:
+    """Returns the wrappers of our experts, those of PEFT's subclasses included."""
+    found: list[Any] = [m for m in model.modules() if isinstance(m, StockWrapper) and is_ours(m.get_base_layer())]
+    for wrapper in found:
+        if type(wrapper) is StockWrapper:
+            set_class(wrapper, ParamWrapper)
+    return found
+
+
+def _init_wrapper(self: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None:
+    """The class changes first, as PEFT's constructor asks `get_param` for the parameter's shape."""
+    experts = base_layer.get_base_layer() if isinstance(base_layer, StockWrapper) else base_layer
+    if type(self) is StockWrapper and is_ours(experts):
+        self.__class__ = ParamWrapper
+    _stock_init(self, base_layer, *args, **kwargs)
+
+
+_stock_init, StockWrapper.__init__ = StockWrapper.__init__, _init_wrapper
