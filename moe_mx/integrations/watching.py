@@ -5,7 +5,7 @@ before. So an unknown forward is on trial for its first call, and passes if ours
 """
 
 import inspect
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ def wraps_ours(forward: Any) -> bool:
 
 
 def _forward_of(module: nn.Module) -> Any:
-    return getattr(module.forward, "__func__", module.forward)
+    forward = module.forward
+    return forward.__func__ if isinstance(forward, MethodType) else forward
 
 
 def _refusal(forward: Any) -> RuntimeError:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def _curve(function: Any) -> Curve | None:
     if isinstance(function, nn.Module) and not has_forward_hooks(function):
         # accelerate's wrapper around forward only moves tensors between devices.
         module, function = function, plain_attribute(function, "_old_forward") or function.forward
-        function = getattr(function, "__func__", None)
+        function = function.__func__ if isinstance(function, MethodType) else None
         if function is activations.GELUActivation.forward or function is activations.GELUTanh.forward:
             function = module.act
     if isinstance(function, functools.partial) and function.func is F.gelu and not function.args:
@@ -122,9 +122,10 @@ def recognise(module: Any) -> Activation | None:
     """The equal of the experts' own function as it is now. Only the first call with such a function computes."""
     gate = None
     if module.has_gate:
-        if getattr(module._apply_gate, "__self__", None) is not module:
+        method = module._apply_gate
+        if not isinstance(method, MethodType) or method.__self__ is not module:
             return None
-        gate = module._apply_gate.__func__
+        gate = method.__func__
     values = [(name, plain_attribute(module, name)) for name in ATTRIBUTES]
     # torch.compile would otherwise make a number symbolic.
     numbers = tuple([(name, guard_scalar(value)) for name, value in values if isinstance(value, (int, float))])
