@@ -16,6 +16,7 @@ from moe_mx.integrations.peft import adoption
 from moe_mx.integrations.watching import watch
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import describe, is_frozen
+from moe_mx.torch_internals import remove_hooks
 
 Filter = Callable[[str, nn.Module], bool | Config]
 
@@ -67,11 +68,15 @@ def _chosen_linears(model: nn.Module, linears: str | Sequence[str]) -> set[str]:
     return {name for name in chosen if not {"lora_A", "lora_B"} & set(name.split("."))}
 
 
+def seems_to_hold_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Experts", "GroupedMLP", "SequentialMLP"))
+
+
 def _left_alone(module: nn.Module) -> str | None:
     """What to report about a module that no converter takes, if it seems to hold experts."""
     if isinstance(module, Experts):
         return "it is a moe_mx.Experts already"
-    if type(module).__name__.endswith(("Experts", "GroupedMLP", "SequentialMLP")):
+    if seems_to_hold_experts(module):
         return f"{type(module).__name__} is not a kind of experts that convert knows; see docs/integrations.md"
     return None
 
@@ -100,6 +105,12 @@ def set_hooks(model: nn.Module) -> None:
             cls.__module__.startswith(__package__) for cls in type(module).__mro__ if "Converted" in cls.__name__
         )
         watch(module, changed or runs_in_mxfp8(module))
+        if hasattr(type(module), "base_model_prefix"):  # a model of transformers
+            from moe_mx.integrations.transformers.resuming import load_saved_names
+
+            remove_hooks(module, load_saved_names)
+            if any(map(runs_in_mxfp8, module.modules())):
+                module.register_load_state_dict_pre_hook(load_saved_names)
 
 
 def convert(

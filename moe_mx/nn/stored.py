@@ -1,6 +1,7 @@
 """The `Weight` that an experts module holds at this moment: floats or codes, and any low-rank update."""
 
 import dataclasses
+import threading
 from typing import Any
 
 import torch
@@ -9,11 +10,16 @@ from moe_mx.config import Config
 from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
 from moe_mx.kernels.registry import warn_once
-from moe_mx.nn.frozen import codes_of, frozen_of, plain_attribute
+from moe_mx.nn.frozen import codes_of, frozen_of
 from moe_mx.torch_internals import rearm_hooks
 
-# While an adapter's wrapper calls a module, the module has a `LowRank` under this prefix and the projection's name.
-LOW_RANK = "moe_mx_low_rank_"
+
+# While an adapter's wrapper calls a module, this holds the module and a `LowRank` under the projection's name.
+class _Updates(threading.local):
+    gate_up_proj = up_proj = down_proj = None, None
+
+
+UPDATES = _Updates()
 
 
 def _warn_of_a_summed_adapter(module: Any, name: str) -> None:
@@ -28,7 +34,8 @@ def _warn_of_a_summed_adapter(module: Any, name: str) -> None:
 
 def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weight:
     """transposed: the module keeps floats as [E, in, out]."""
-    bias, low_rank = getattr(module, f"{name}_bias") if has_bias else None, plain_attribute(module, LOW_RANK + name)
+    adapted, update = getattr(UPDATES, name)
+    bias, low_rank = getattr(module, f"{name}_bias") if has_bias else None, update if adapted is module else None
     frozen = frozen_of(module)
     if frozen is None:
         master = getattr(module, name)

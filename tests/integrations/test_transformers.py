@@ -211,3 +211,55 @@ def test_lora_on_expert_weights(family, device, convert_first):
     moe_mx.convert(eager)
     assert quantized_layers(merged) == [True]
     assert torch.equal(logits(merged), logits(eager))
+
+
+def test_the_name_is_refused_where_experts_would_ignore_it(tmp_path, monkeypatch):
+    (model := model_of("llama4")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"Llama4TextExperts ignores it.*moe_mx\.convert"):
+        type(model).from_pretrained(tmp_path, experts_implementation="moe_mx")
+    with pytest.raises(ValueError, match="Llama4TextExperts ignores it"):
+        model.set_experts_implementation("moe_mx")
+
+    class LigerExperts(torch.nn.Module):  # Liger puts its class in the place of the model's
+        def __init__(self, config):
+            super().__init__()
+
+    (config := model_of().config)._experts_implementation = "moe_mx"
+    monkeypatch.setattr(transformers.models.mixtral.modeling_mixtral, "MixtralExperts", LigerExperts)
+    with pytest.raises(ValueError, match=r"LigerExperts ignores it.*swiglu=False"):
+        transformers.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize("when", ["loading", "later"])
+def test_experts_that_were_chosen_by_name_are_watched(when, tmp_path):
+    (model := model_of()).save_pretrained(tmp_path)
+    if when == "loading":
+        model = type(model).from_pretrained(tmp_path, experts_implementation="moe_mx")
+    else:
+        model.set_experts_implementation("moe_mx")
+    model.get_submodule(EXPERTS[1]).forward = lambda hidden, *_: hidden
+    with pytest.raises(RuntimeError, match="has replaced the forward"):
+        logits(model)
+    model.set_experts_implementation("eager")
+    assert quantized_layers(model) == [False, False]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_trainer_resumes_with_all_the_weights(family, tmp_path):
+    def train(**options):
+        moe_mx.convert(model := copy.deepcopy(first))
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, save_steps=1, learning_rate=0.05, use_cpu=True, disable_tqdm=True
+        )
+        data = [{"input_ids": ids, "labels": ids} for ids in batch()]
+        transformers.Trainer(model, arguments, None, data).train(**options)
+        return model
+
+    first = model_of(family)
+    whole, resumed = train(), train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+    whole.save_pretrained(tmp_path / "shards", max_shard_size=40_000)  # which puts a layer's experts in several files
+    moe_mx.convert(first)
+    transformers.trainer_utils.load_sharded_checkpoint(first, tmp_path / "shards", strict=False)
+    torch.testing.assert_close(first.state_dict(), whole.state_dict(), rtol=0, atol=0)

@@ -5,17 +5,20 @@ small update away, and its gradient would be a full wgrad. This one hands the ex
 and so the adapter's files, are PEFT's. Importing this module patches PEFT to use it, for our experts alone.
 """
 
+import copy
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper as StockWrapper
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from moe_mx.formats.weight import LowRank
 from moe_mx.integrations.converter import is_ours, is_transposed, set_class
-from moe_mx.nn.frozen import PROJECTIONS, Frozen, freeze, frozen_of, thaw
-from moe_mx.nn.stored import LOW_RANK
+from moe_mx.nn.frozen import PROJECTIONS, Frozen, freeze, frozen_of, is_frozen, thaw
+from moe_mx.nn.stored import UPDATES
 
 
 @dataclass
@@ -40,14 +43,36 @@ def active_adapters(wrapper: Any) -> list[str]:
     return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
 
 
+def _by_expert(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
+    a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)) * wrapper.scaling[name]
+    return a, wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 1, 0)
+
+
+def _find_orientation(wrapper: Any) -> None:
+    """Whether PEFT adds B A to the parameter, or its transpose. Its update for a pair of tiny factors shows which."""
+    tiny, experts = copy.copy(wrapper), wrapper.num_experts
+    a, b = (torch.arange(2.0 * experts * width, device="cpu") % 7 for width in (3, 5))
+    vars(tiny).update(
+        lora_A={"": SimpleNamespace(weight=a.view(-1, 3))},
+        lora_B={"": SimpleNamespace(weight=b.view(5, -1))},
+        scaling={"": 2.0},
+        get_param=lambda: a,
+    )
+    (rows, columns), theirs = _by_expert(tiny, ""), tiny.get_delta_weight("").squeeze(0).tolist()
+    ours = (columns.mT @ rows).squeeze(0)
+    if theirs not in (ours.tolist(), ours.mT.tolist()):
+        raise NotImplementedError("this PEFT lays out the LoRA factors of experts in a new way: upgrade moe_mx")
+    wrapper.moe_mx_adds_ba = theirs == ours.tolist()
+
+
 def factors(wrapper: Any, names: list[str], dtype: torch.dtype) -> LowRank:
     """Several adapters are one, of the sum of their ranks."""
-    experts, pairs = wrapper.num_experts, []
-    # PEFT's B A has the shape of the parameter if it has swapped their sizes, and else that of its transpose.
-    out_by_in = getattr(wrapper, "_did_swap_in_out_features", False) != is_transposed(wrapper.get_base_layer())
+    pairs = []
+    if not hasattr(wrapper, "moe_mx_adds_ba"):
+        _find_orientation(wrapper)
+    out_by_in = wrapper.moe_mx_adds_ba != is_transposed(wrapper.get_base_layer())
     for name in names:
-        a = wrapper.lora_A[name].weight.unflatten(0, (experts, -1)) * wrapper.scaling[name]
-        b = wrapper.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
+        a, b = _by_expert(wrapper, name)
         # Both are [E, rank, width], so that a kernel reads either along its rows.
         pairs.append([x.to(dtype, memory_format=torch.contiguous_format).contiguous() for x in (a, b)])
     a, b = pairs[0] if len(pairs) == 1 else (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
@@ -83,14 +108,13 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
         if not names or "adapter_names" in kwargs or why_own_route(self) or not is_ours(experts):
             return super().forward(x, *args, **kwargs)
         autocast = torch.is_autocast_enabled(x.device.type)
-        attribute = LOW_RANK + self.parameter_name
-        setattr(
-            experts, attribute, factors(self, names, torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
-        )
+        update = factors(self, names, torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
+        outer = getattr(UPDATES, self.parameter_name)  # sharded experts call the shared expert while they wait
+        setattr(UPDATES, self.parameter_name, (experts, update))
         try:
             return self.base_layer(x, *args, **kwargs)
         finally:
-            delattr(experts, attribute)
+            setattr(UPDATES, self.parameter_name, outer)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         """Codes become floats first. They could not hold a small update."""
@@ -130,6 +154,7 @@ def take_over(model: nn.Module) -> list[Any]:
     for wrapper in found:
         if type(wrapper) is StockWrapper:
             set_class(wrapper, ParamWrapper)
+            _find_orientation(wrapper)
     return found
 
 
@@ -139,6 +164,18 @@ def _init_wrapper(self: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None
     if type(self) is StockWrapper and is_ours(experts):
         self.__class__ = ParamWrapper
     _stock_init(self, base_layer, *args, **kwargs)
+    if isinstance(self, ParamWrapper):
+        _find_orientation(self)
+
+
+def _init_trained_copy(self: Any, module_to_save: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if any(is_frozen(part) and not part.down_proj.is_floating_point() for part in module_to_save.modules()):
+        raise ValueError(
+            f"modules_to_save names a {type(module_to_save).__name__} with quantized experts, whose codes cannot be "
+            "trained. Name their parameters in target_parameters, or keep these experts in floats."
+        )
+    _stock_init_trained_copy(self, module_to_save, *args, **kwargs)
 
 
 _stock_init, StockWrapper.__init__ = StockWrapper.__init__, _init_wrapper
+_stock_init_trained_copy, ModulesToSaveWrapper.__init__ = ModulesToSaveWrapper.__init__, _init_trained_copy

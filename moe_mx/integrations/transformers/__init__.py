@@ -2,6 +2,7 @@
 
 import contextlib
 
+from moe_mx.integrations.transformers import by_name  # noqa: F401
 from moe_mx.integrations.transformers.experts import LayerConfig
 
 with contextlib.suppress(ImportError):  # without PEFT, no adapter can follow
