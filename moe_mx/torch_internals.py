@@ -113,11 +113,9 @@ def compiled_node() -> Any:
     return node if type(node).__name__ == "CompiledFunctionBackward" else None
 
 
-def when_backward_ends(callback: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 # Modules.
+
+DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the module that it wraps
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -162,7 +162,8 @@ def test_added_losses_follow_accumulation_and_a_scaler(way):
 def test_each_layers_losses_must_be_added_or_given_a_factor():
     model = nn.Sequential(*(moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)))
     x, weight = torch.randn(30, 64), model[0].router.weight
-    for loss in (model(x).sum(), moe_mx.add_router_losses(model(x).sum(), model[1])):
+    # The last one follows a pass that failed after it had told model[1] its factor.
+    for loss in (model(x).sum(), moe_mx.add_router_losses(model(x).sum(), model[1]), model[1](x).sum()):
         with pytest.raises(RuntimeError, match="add_router_losses"):
             loss.backward()
     expected = torch.autograd.grad(weighted(plain_losses(model[0], [x])), weight)[0]

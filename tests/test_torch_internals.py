@@ -227,15 +227,6 @@ def test_grad_scaler_hands_over_its_scale_and_its_verdict():
     assert factors[0] == 0.25 and factors[1].isnan() and optimizer.step() is None
 
 
-def test_a_callback_runs_after_the_last_node_of_backward():
-    order, x = [], torch.ones((), requires_grad=True)
-    x.register_hook(lambda _: order.append("the leaf"))
-    y = 2 * x
-    y.register_hook(lambda _: internals.when_backward_ends(lambda: order.append("the end")))
-    y.backward()
-    assert order == ["the leaf", "the end"]
-
-
 def test_a_list_of_tensors_is_measured_in_float32_and_scaled_in_place():
     tensors = [torch.full((4,), 3.0).bfloat16(), torch.ones(9)]
     internals.multiply_each(tensors, torch.tensor(2.0))

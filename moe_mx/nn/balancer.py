@@ -121,10 +121,11 @@ class Balancer(nn.Module):
     @torch.no_grad()
     def update_balance(self) -> Tensor:
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        if self.bias is not None and ranks > 1 and not (self.pool and self.pool.chosen):
+        keeps_state = self.bias is not None or self.balance_over == "step"
+        if keeps_state and ranks > 1 and not (self.pool and self.pool.chosen):
             raise RuntimeError(
                 f"this job has {ranks} ranks, and update_balance does not know which of them hold copies of this "
-                "layer, whose biases must stay equal. Call moe_mx.parallel.pool_balance(model) first, and again after "
+                "layer, which must balance together. Call moe_mx.parallel.pool_balance(model) first, and again after "
                 "unpickling. Give it their group if that is not all ranks, or alone=True if there are no copies."
             )
         load = self.load.clone() if self.pool is None else self.pool.sum(self.load)

@@ -4,6 +4,9 @@ The factor on the auxiliary losses reaches a layer through a tensor that is writ
 under any checkpointing and in CUDA graphs. That tensor holds float32 bits as int32, which no wrapper casts.
 """
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,18 +14,19 @@ from torch import Tensor
 
 from moe_mx.library import define
 from moe_mx.nn.router_losses import count_slots
-from moe_mx.torch_internals import when_backward_ends
+from moe_mx.torch_internals import after_backward
 
 # The addresses of the factors that the running backward passes have written. None stands for all: in a compiled graph,
-# the write may go to a copy.
-_written: list[int | None] = []
+# the write may go to a copy. An entry lives only as long as its pass holds the callback, so a failed pass leaves none.
+_written: weakref.WeakValueDictionary[int | None, Callable[[], object]] = weakref.WeakValueDictionary()
 
 
 def _write_factor(factor: Tensor, value: Tensor, compiled: bool) -> None:
     # A compiled forward pass has saved `factor`, and would refuse a new version of it.
     factor.data.view(torch.float32).copy_(value)
-    _written.append(address := None if compiled else factor.data_ptr())
-    when_backward_ends(lambda: _written.remove(address))
+    address = None if compiled else factor.data_ptr()
+    _written[address] = forget = functools.partial(_written.pop, address, None)
+    after_backward(forget)
 
 
 # These two take `after`, a gradient that they do not read, so that no compiler moves them into the forward pass.

@@ -47,4 +47,4 @@ def join(module: nn.Module, pool: RankPool) -> None:
             if pool.chosen or not (router.pool and router.pool.chosen):
                 router.pool = pool
             # DDP's broadcast of buffers would overwrite this rank's with rank 0's.
-            hide_from_ddp(module, [f"{name}.{buffer}" for buffer in TRANSIENT])
+            hide_from_ddp(module, [f"{name}.{buffer}".lstrip(".") for buffer in TRANSIENT])

@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_mx.torch_internals import DDP_IGNORES
 
 
 def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
     """If `model` itself is wrapped in DDP, that neither broadcasts nor reduces these parameters and buffers."""
-    hidden = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = list(dict.fromkeys([*hidden, *names]))
+    if isinstance(model, DistributedDataParallel):  # which looks for its buffers anew in each forward
+        model.parameters_to_ignore.update(name.removeprefix("module.") for name in names)
+    else:
+        vars(model)[DDP_IGNORES] = list(dict.fromkeys([*getattr(model, DDP_IGNORES, []), *names]))

@@ -86,3 +86,17 @@ def test_biases_move_only_once_their_copies_are_known():
     parallel.pool_balance(lone, alone=True)
     for each in (lone, moe_mx.MoE(64, 32, 4, 2)):
         assert trained(each).update_balance().sum() == 40
+
+
+@on_ranks
+def test_ddp_leaves_each_ranks_load_alone_whenever_it_is_pooled():
+    for early in (True, False):
+        layer = moe_mx.MoE(64, 32, 4, 2, balance="bias")
+        if early:
+            parallel.pool_balance(layer)
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        if not early:
+            parallel.pool_balance(model)
+        for _ in range(2):
+            model(torch.randn(10 + 20 * dist.get_rank(), 64)).sum().backward()
+        assert layer.update_balance().sum() == 2 * (10 + 30) * 2
