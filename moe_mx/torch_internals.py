@@ -24,6 +24,11 @@ def local_part(x: Tensor) -> Tensor:
     return getattr(x, "_local_tensor", x)
 
 
+def local_offsets(x: Any) -> torch.Size:
+    """Where a DTensor's own shard starts in the whole."""
+    return torch.Size(x.__create_chunk_list__()[0].offsets)
+
+
 def reshaped_apart(x: Tensor, shape: torch.Size) -> Tensor:
     """`x.view(shape)` that autograd does not take for a view, for an x that nobody else holds."""
     return torch.ops.aten._unsafe_view.default(x, shape)
@@ -116,6 +121,32 @@ def compiled_node() -> Any:
 # Modules.
 
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the module that it wraps
+COMPILED_CHILD = "_orig_mod"  # under which `torch.compile` holds a module, also in the names of its state
+
+
+class SeesCastsAndState(torch.nn.Module):
+    """A module whose `convert` runs each cast or move of its own tensors, and that is told before its state is used."""
+
+    def convert(self, fn: Callable[[Tensor], Tensor], apply: Callable[[Callable[[Tensor], Tensor]], object]) -> None:
+        apply(fn)
+
+    def before_state(self, assigned: list[Tensor]) -> None:
+        """assigned: the tensors that `load_state_dict(assign=True)` is about to give it and its children."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        self.convert(fn, functools.partial(super()._apply, recurse=False))
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.before_state([])
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, facts: Any, *args: Any, **kwargs: Any) -> None:
+        given = [value for key, value in state.items() if key.startswith(prefix) and isinstance(value, Tensor)]
+        self.before_state(given if facts.get("assign_to_params_buffers") else [])
+        super()._load_from_state_dict(state, prefix, facts, *args, **kwargs)
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

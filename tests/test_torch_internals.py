@@ -281,3 +281,30 @@ def test_the_compiler_calls_a_constant_function_in_place_of_tracing_it():
         return torch.compiler.is_dynamo_compiling()
 
     assert torch.compile(lambda x: x + is_traced(None), fullgraph=True, backend="eager")(torch.zeros(())) == 0
+
+
+def test_a_module_sees_its_casts_and_the_uses_of_its_state():
+    class Seeing(internals.SeesCastsAndState):
+        def convert(self, fn, apply):
+            apply(lambda x: fn(x) + 1)
+
+        def before_state(self, assigned):
+            seen.append(len(assigned))
+
+    seen, module = [], Seeing()
+    module.register_buffer("x", torch.zeros(()))
+    assert torch.nn.Sequential(module).double()[0].x == 1
+    for assign in (False, True):
+        module.load_state_dict(module.state_dict(), assign=assign)
+    assert seen == [0, 0, 0, 1]
+
+
+def test_wrappers_and_shards_are_read(one_rank):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    layer = torch.nn.Linear(2, 2)
+    assert getattr(torch.compile(layer), internals.COMPILED_CHILD) is layer
+    setattr(layer, internals.DDP_IGNORES, ["bias"])
+    assert torch.nn.parallel.DistributedDataParallel(layer).parameters_to_ignore == {"bias"}
+    sharded = distribute_tensor(torch.ones(2, 3), dist.init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert internals.local_offsets(sharded) == (0, 0)

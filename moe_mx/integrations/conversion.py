@@ -29,7 +29,7 @@ LINEAR = LinearConverter()
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class ConversionReport:
     """What `convert` did, by module name: how each converted module now runs, and why each other was skipped."""
 
     converted: dict[str, str]
@@ -119,7 +119,7 @@ def convert(
     filter: Filter | None = None,
     *,
     linears: str | Sequence[str] = (),
-) -> Report:
+) -> ConversionReport:
     """Makes the model's experts run in MXFP8. Its parameters, `state_dict` and optimizer stay as they are.
 
     filter: called as `filter(name, module)` for each module that can be converted. It returns True to convert it,
@@ -158,7 +158,7 @@ def convert(
         raise ValueError(
             f"convert found nothing to convert in {type(model).__name__}. It takes the experts of transformers, and "
             "the dense layers named in linears=; docs/integrations.md covers torchtitan, Megatron and your own models."
-            + (f"\n{Report({}, skipped)}" if skipped else "")
+            + (f"\n{ConversionReport({}, skipped)}" if skipped else "")
         )
 
     for converter, module, choice in plan.values():
@@ -173,7 +173,7 @@ def convert(
             codes = "".join(f", {describe(part)}" for part in module.modules() if is_frozen(part))
             lora = "".join(adoption.describe(adapted[part]) for part in module.modules())
             converted[name] = converter.describe(module) + codes + ("" if choice == DEFAULT else f", {choice}") + lora
-    return Report(converted, skipped)
+    return ConversionReport(converted, skipped)
 
 
 def unconvert(model: nn.Module) -> list[str]:

@@ -74,7 +74,9 @@ def _freeze_all(modules: Collection[nn.Module], format: str) -> None:
             freeze(module, frozen or describe_floats(module, format), {name: done[key] for name, key in ids.items()})
 
 
-def quantize_experts(model: nn.Module, format: Format = "e4m3", *, trainable: bool = False) -> conversion.Report:
+def quantize_experts(
+    model: nn.Module, format: Format = "e4m3", *, trainable: bool = False
+) -> conversion.ConversionReport:
     """Replaces the floats of an `Experts`, a `MoE` or a transformers model's experts by codes, and freezes them.
 
     format: "e4m3" has one scale for each 128 x 128 tile, and takes a byte a weight. "e2m1" is MXFP4, and takes 0.53.
@@ -116,4 +118,6 @@ def quantize_experts(model: nn.Module, format: Format = "e4m3", *, trainable: bo
     converted = {name: describe(module) + adoption.describe(adapted[module]) for name, module in chosen.items()}
     skipped = {name: "it is not converted" for name, module in model.named_modules() if "has_gate" in vars(module)}
     skipped |= conversion_report.skipped if conversion_report else {}
-    return conversion.Report(converted, {name: reason for name, reason in skipped.items() if name not in chosen})
+    return conversion.ConversionReport(
+        converted, {name: reason for name, reason in skipped.items() if name not in chosen}
+    )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moe_mx import checks
 from moe_mx.nn import router_losses
 from moe_mx.nn.on_backward import CarryLoss, CountLoad, ShareFactor
+from moe_mx.torch_internals import SeesCastsAndState
 
 # The buffers that no checkpoint holds.
 TRANSIENT = ("load", "latest_losses", "loss_factor")
@@ -30,7 +31,7 @@ def check_rate(name: str, rate: object) -> None:
         raise ValueError(f"{name} is {rate!r}, but must be a number that is 0 or more")
 
 
-class Balancer(nn.Module):
+class Balancer(SeesCastsAndState):
     """The half of a `Router` that does not depend on how experts are chosen. `MoE` documents its arguments."""
 
     bias: Tensor | None
@@ -164,20 +165,17 @@ class Balancer(nn.Module):
         if self.bias is not None:
             self.bias = self.float32_bias()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def convert(self, fn: Callable[[Tensor], Tensor], apply: Callable[[Callable[[Tensor], Tensor]], object]) -> None:
         def uncast(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            kept = self.keeps_float32 or any(tensor is buffer for buffer in self._buffers.values())
+            kept = self.keeps_float32 or any(tensor is buffer for buffer in self.buffers(recurse=False))
             return tensor.to(result.device) if kept and result.dtype != tensor.dtype else result
 
         was_meta = self.load.is_meta
-        for child in self.children() if recurse else ():
-            child._apply(fn)
-        super()._apply(uncast, recurse=False)
+        apply(uncast)
         self._remember_bias()
         if was_meta:
             self.restart(self.load.device)
-        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A loader that builds models on the meta device, as transformers does, assigns uninitialized memory.
@@ -190,21 +188,14 @@ class Balancer(nn.Module):
         elif name == "bias":
             self._remember_bias()
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def before_state(self, assigned: list[Tensor]) -> None:
         self._restore_bias()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self._restore_bias()
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        # `assign=True` takes a module off the meta device.
-        loaded = [value for key, value in state_dict.items() if key.startswith(prefix) and isinstance(value, Tensor)]
-        if self.load.is_meta and loaded and args[0].get("assign_to_params_buffers"):
-            self.restart(loaded[0].device)
+        if self.load.is_meta and assigned:
+            self.restart(assigned[0].device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "loss_factor" not in self._buffers:
+        if not hasattr(self, "loss_factor"):
             load = self.load
             self.restart(load.device)
             self.load.copy_(load)

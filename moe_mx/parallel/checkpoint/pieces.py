@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_mx.formats.trainable import stored_form
 from moe_mx.parallel.checkpoint.index import CheckpointError
+from moe_mx.torch_internals import COMPILED_CHILD, local_offsets
 
 Part = nn.Module | Mapping[str, Tensor]
 Model = Part | Sequence[Part]
@@ -28,7 +29,7 @@ def named_tensors(model: Model) -> dict[str, Tensor]:
                 raise CheckpointError(f"the model's {name} is a {type(tensor).__name__}, but must be a tensor")
             if tensor.is_meta:
                 raise CheckpointError(f"the model's {name} is on the meta device: call to_empty first")
-            if named.setdefault(name.replace("_orig_mod.", ""), tensor) is not tensor:
+            if named.setdefault(name.replace(f"{COMPILED_CHILD}.", ""), tensor) is not tensor:
                 raise CheckpointError(f"two parts of the model have a tensor named {name}: {OWN_NAMES}")
     return named
 
@@ -45,7 +46,7 @@ def names_in_dicts(model: Model) -> list[str]:
 
 
 def _state(part: object) -> Mapping[str, object]:
-    while isinstance(inner := getattr(part, "_orig_mod", None), nn.Module):
+    while isinstance(inner := getattr(part, COMPILED_CHILD, None), nn.Module):
         part = inner
     if isinstance(part, DistributedDataParallel):
         part = part.module
@@ -70,10 +71,10 @@ def held(name: str, tensor: Tensor) -> Held:
     local = tensor.to_local()
     if not local.numel():
         return Held(_stored_shape(name, tensor), {})
-    offsets = tensor.__create_chunk_list__()[0].offsets
+    offsets = local_offsets(tensor)
     shape = _stored_shape(name, tensor)
     if shape == tensor.shape:
-        return Held(shape, {torch.Size(offsets): local})
+        return Held(shape, {offsets: local})
     expert, first, row, column = offsets
     rows = ((first + half) * tensor.shape[2] + row for half in range(local.shape[1]))
     return Held(shape, {torch.Size([expert, row, column]): local[:, half] for half, row in enumerate(rows)})
