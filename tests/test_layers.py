@@ -17,7 +17,7 @@ LAYERS = [
     {"nn", "optim"},
     {"parallel"},
     {"integrations", "__init__", "epilogue", "registration", "released"},  # an integration may use the public API
-    {"cli", "recipes", "__main__"},
+    {"auto", "cli", "recipes", "__main__"},
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 # It publishes a Triton device function for users' own kernels.
