@@ -57,8 +57,7 @@ def main() -> int:
     changes = []
     for scales in ("strict", "shared"):
         moe_mx.convert(model, moe_mx.Config(scales=scales))
-        with moe_mx.reuse_weights():
-            loss = mean_loss(model, windows, scales)
+        loss = mean_loss(model, windows, scales)
         changes.append(loss / unquantized - 1)
         print(f"{scales:<13}{loss:.4f}  {changes[-1]:+.2%}", flush=True)
     return 0 if all(0 < abs(change) < LIMIT for change in changes) else 1
