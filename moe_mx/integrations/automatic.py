@@ -13,7 +13,7 @@ from moe_mx.checks import check_choice
 from moe_mx.config import Config
 from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import TrainableCodes
-from moe_mx.integrations.conversion import Report
+from moe_mx.integrations.conversion import ConversionReport
 
 
 def _settings() -> tuple[Config, str]:
@@ -48,7 +48,7 @@ def _convert(model: Any) -> None:
     done = [f"{name}." for name in report.converted]
     for name in experts:
         if not any(other.startswith(f"{name}.") or f"{name}.".startswith(other) for other in done):
-            raise ValueError(f"{refusal} in {name}.\n{Report({}, report.skipped)}")
+            raise ValueError(f"{refusal} in {name}.\n{ConversionReport({}, report.skipped)}")
     if codes:
         report = moe_mx.quantize_experts(model, trainable=codes == "trainable")
     if codes == "trainable":
