@@ -11,7 +11,7 @@ from tests.parallel.ranks import Collectives, bytes_sent, on_ranks, world_mesh
 
 
 def test_the_pages_show_what_the_script_computes():
-    pages = "performance.md", "scaling.md", "scaling.md"
+    pages = "performance.md", "parallel.md", "parallel.md"
     for table, page in zip(scaling.tables(scaling.Links()), pages, strict=True):
         assert table in (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
 
