@@ -109,7 +109,7 @@ def in_backward() -> bool:
 
 def after_backward(callback: Callable[[], object]) -> None:
     """Calls it when the pass has ended, unless that fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 def compiled_node() -> Any:
@@ -143,10 +143,11 @@ class SeesCastsAndState(torch.nn.Module):
         self.before_state([])
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, facts: Any, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, facts = args[:3]
         given = [value for key, value in state.items() if key.startswith(prefix) and isinstance(value, Tensor)]
         self.before_state(given if facts.get("assign_to_params_buffers") else [])
-        super()._load_from_state_dict(state, prefix, facts, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -168,7 +168,7 @@ def _init_wrapper(self: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None
         _find_orientation(self)
 
 
-def _init_trained_copy(self: Any, module_to_save: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _init_trained_copy(self: Any, module_to_save: Any, *args: Any, **kwargs: Any) -> None:
     if any(is_frozen(part) and not part.down_proj.is_floating_point() for part in module_to_save.modules()):
         raise ValueError(
             f"modules_to_save names a {type(module_to_save).__name__} with quantized experts, whose codes cannot be "

@@ -93,7 +93,7 @@ def _search(gate: Any, curve: Curve | None, numbers: Numbers) -> Activation | No
     except (LookupError, TypeError):  # it needs more than the stand-in has
         return None
     positive = [value for _, value in numbers if 0 < value < math.inf]
-    curves = [*filter(None, [curve]), *(("silu", alpha) for alpha in (1.0, *positive))]
+    curves: list[Curve] = [*filter(None, [curve]), *(("silu", alpha) for alpha in (1.0, *positive))]
     options = product((0.0, 1.0), (None, *positive), (False, True), curves)
     found = (Activation(name, True, mixed, alpha, limit, offset) for offset, limit, mixed, (name, alpha) in options)
     return next((candidate for candidate in found if _agrees(candidate, h, y, dh)), None)
