@@ -8,7 +8,7 @@ import moe_mx
 
 pytest.importorskip("peft")
 
-from scripts.benchmarks import full_training, lora, models, streaming, trainer_step, whole_steps
+from scripts.benchmarks import frozen, full_training, lora, models, streaming, trainer_step, whole_steps
 
 
 def rows_of(script, folder, *arguments, status=0):
@@ -48,6 +48,12 @@ def test_a_trainers_lengths_are_all_new_and_keep_their_mean():
 def test_whole_steps_and_generation(tmp_path):
     rows = rows_of(whole_steps, tmp_path, "--batch", "1", "--rounds", "1")
     assert [row["what"] for row in rows] == ["step", "generate", "step", "step", "step"]
+
+
+def test_frozen_layers_and_the_product(tmp_path):
+    rows = rows_of(frozen, tmp_path, "--loads", "16")
+    assert [row["what"] for row in rows] == [*frozen.LAYERS, "product"]
+    assert all(row["errors"]["e2m1"] == row["errors"]["e4m3"] > 0.01 for row in rows)
 
 
 def test_lora(tmp_path):
