@@ -1,39 +1,26 @@
 """Times torchtitan 0.3's whole MoE layer, forward and backward, as it comes and under `fused_experts`.
 
-    python -m scripts.benchmarks.torchtitan_layer [--tokens 16384] [--all] [--device cpu]
+    python -m scripts.benchmarks.torchtitan_layer [--tokens 16384] [--device cpu]
 
 The layer has Qwen3-30B-A3B's size, or a tiny one on the CPU. Each side is compiled as torchtitan's trainer compiles it,
 holds the same bf16 weights, and must give the stock layer's results to within the error of quantization.
 """
 
 import argparse
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchtitan.models.common import config_utils
-from torchtitan.overrides.fused_swiglu import fused_grouped_experts
 
 from moe_mx.cli.bench.timing import SECONDS, Clock
-from moe_mx.integrations.torchtitan import experts, fused_experts
+from moe_mx.integrations.torchtitan import fused_experts
 
 SIZES = {"cuda": (2048, 768, 128, 8), "cpu": (64, 32, 4, 2)}
 LEAST_ERROR, MOST_ERROR = 0.01, 0.1
-
-
-def on_inner(override: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda routed: dataclasses.replace(routed, inner_experts=override(routed.inner_experts))
-
-
-STOCK, THEIR_FUSED = "bf16", "bf16, torchtitan's fused_grouped_experts"
-SIDES: dict[str, Callable[[Any], Any]] = {
-    STOCK: lambda routed: routed,
-    "moe_mx fused_experts": fused_experts,
-    "moe_mx experts": on_inner(experts),
-    THEIR_FUSED: on_inner(fused_grouped_experts),
-}
+STOCK = "bf16"
+SIDES: dict[str, Callable[[Any], Any]] = {STOCK: lambda routed: routed, "moe_mx fused_experts": fused_experts}
 
 
 def build(side: str, device: torch.device) -> nn.Module:
@@ -66,7 +53,6 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--seconds", type=float, default=SECONDS, help="of warm-up, and again of timing, for each side")
-    parser.add_argument("--all", action="store_true", help="also our override `experts`, and torchtitan's own fusion")
     args = parser.parse_args()
     torch.manual_seed(0)
     torch._dynamo.config.capture_scalar_outputs = True
@@ -78,9 +64,7 @@ def main() -> None:
 
     name = torch.cuda.get_device_name(args.device) if x.is_cuda else "CPU"
     print(f"{name}, torch {torch.__version__}, {args.tokens} tokens", flush=True)
-    for side in list(SIDES)[: None if args.all else 2]:
-        if side == THEIR_FUSED and not x.is_cuda:  # its activation is a Triton kernel
-            continue
+    for side in SIDES:
         layer = build(side, args.device)
         layer.load_state_dict(stock.state_dict())
         step = step_of(layer, x, dy)
