@@ -13,7 +13,7 @@ from moe_mx.checks import check_choice
 from moe_mx.config import Config
 from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import TrainableCodes
-from moe_mx.integrations.conversion import ConversionReport
+from moe_mx.integrations.conversion import ConversionReport, seems_to_hold_experts
 
 
 def _settings() -> tuple[Config, str]:
@@ -32,7 +32,7 @@ def _routed_experts(model: nn.Module) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if name.endswith(".experts") or (type(module).__name__.endswith("Experts") and "shared" not in name)
+        if name.endswith(".experts") or (seems_to_hold_experts(module) and "shared" not in name)
     ]
 
 
