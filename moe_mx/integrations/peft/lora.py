@@ -6,6 +6,7 @@ and so the adapter's files, are PEFT's. Importing this module patches PEFT to us
 """
 
 import copy
+import warnings
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -28,12 +29,30 @@ class Unmerged:
     frozen: Frozen
     parameters: dict[str, tuple[nn.Parameter, nn.Parameter]]
     merged: set[str] = field(default_factory=set)
+    conversion: dict[str, Any] | None = None  # the attributes that made the module run in MXFP8
 
     def restore(self, module: nn.Module) -> None:
         device = module.get_parameter("down_proj").device
         for parameter in (parameter for pair in self.parameters.values() for parameter in pair):
             parameter.data = parameter.data.to(device)
         freeze(module, self.frozen, self.parameters)
+        vars(module).update(self.conversion or {})
+
+
+def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
+    """A pass in MXFP8 would round merged weights back to their old codes. Returns the attributes that it changed."""
+    if "is_transposed" not in vars(experts):
+        warnings.warn(
+            f"moe_mx: {type(experts).__name__} rounds its merged weights in each pass, which drops most of a small "
+            "update. Leave the adapters unmerged, or call moe_mx.unconvert. The saved weights hold all of it",
+            stacklevel=3,
+        )
+        return None
+    from moe_mx.integrations.transformers.experts import InterfaceConverter
+
+    before = {name: vars(experts)[name] for name in ("config", "moe_mx_config") if name in vars(experts)}
+    InterfaceConverter().exclude(experts)
+    return before
 
 
 def active_adapters(wrapper: Any) -> list[str]:
@@ -117,13 +136,13 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
             setattr(UPDATES, self.parameter_name, outer)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Codes become floats first. They could not hold a small update."""
+        """Codes become floats first, and run as floats. They could not hold a small update."""
         experts = self.get_base_layer()
         names = self.active_adapters if adapter_names is None else adapter_names
         if any(name in self.lora_A for name in names) and (frozen := self._frozen()):
             pairs = {name: (getattr(experts, name), getattr(experts, f"{name}_scales")) for name in frozen.shapes}
             thaw(experts)
-            experts.moe_mx_unmerged = Unmerged(frozen, pairs)
+            experts.moe_mx_unmerged = Unmerged(frozen, pairs, conversion=_run_unquantized(experts))
         super().merge(safe_merge, adapter_names)
         if self.merged and self.parameter_name in PROJECTIONS and hasattr(experts, "moe_mx_unmerged"):
             experts.moe_mx_unmerged.merged.add(self.parameter_name)

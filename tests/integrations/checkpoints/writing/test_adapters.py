@@ -117,6 +117,7 @@ def test_an_update_that_peft_has_merged_into_codes_is_kept(kind, tmp_path):
     moe_mx.export_pretrained(model, tmp_path / "default")
     model.save_pretrained(tmp_path / "saved")
     assert command("--model", tmp_path / "saved", "--out", tmp_path / "command") == 0
+    assert torch.equal(logits(model), logits(plain(tmp_path / "saved")))  # no pass rounds the update away
     for name in ("default", "command"):
         assert kept(experts_of(plain(tmp_path / name)), before, update)[0] == pytest.approx(1, abs=0.1)
     with pytest.warns(UserWarning, match="rounding drops most of that tuning"):
