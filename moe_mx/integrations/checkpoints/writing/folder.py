@@ -59,7 +59,8 @@ def _write_tensors(stream: Stream, pairs: Pairs, folder: Path) -> None:
     limit = files.SHARD_BYTES
     if stream.sharded and stream.quantized:  # so that the rank that writes holds less than a layer more
         limit = min(limit, max(projection.weight.nbytes for projection in stream.quantized) // 4)
-    stems = ("model", "scales", "transformers/scales") if stream.format == "mxfp8" else ("model",)
+    twice = stream.format == "mxfp8" and stream.has_native_names
+    stems = ("model", "scales", "transformers/scales") if twice else ("model",)
     weights, *scales = writers = [files.ShardWriter(folder, stem, limit) for stem in stems]
     for key, x in pairs:
         if scales and key.endswith(".weight_scale"):
@@ -105,7 +106,7 @@ def _config(stream: Stream) -> dict[str, Any]:
     gpt_oss = formats.is_gpt_oss(stream.quantized[0])
     skipped = skip_list(stream.unquantized, quantized)
     config["quantization_config"] = formats.quantization_config(stream.format, gpt_oss, skipped)
-    if not all(found.native for found in names):
+    if not stream.has_native_names:
         config |= saved.NOT_FOR_TRANSFORMERS
         stream.report.notes.append("servers and moe_mx.load_pretrained read this; transformers needs format='bf16'")
     elif stream.format == "mxfp8":
@@ -175,6 +176,8 @@ def export(
                     _write_tensors(stream, pairs, draft)
                     text = json.dumps(_config(stream), indent=2, sort_keys=True)
                     (draft / "config.json").write_text(text, encoding="utf-8")
+                    for file in draft.rglob("*.safetensors"):  # safetensors hides them from a server's own user
+                        shutil.copymode(draft / "config.json", file)
                     for file in (*draft.rglob("*"), draft):
                         sync(file)
             except SafetensorError as error:

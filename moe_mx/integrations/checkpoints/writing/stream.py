@@ -119,6 +119,11 @@ class Stream:
         self.experts = experts if self.format == "bf16" else converted or experts
         self.report.experts = list(self.experts)
 
+    @property
+    def has_native_names(self) -> bool:
+        """Whether quantized experts are named as in the family's checkpoints, so that transformers finds them."""
+        return all(names.native for p in self.quantized if (names := self.per_expert[p.key]))
+
     def _find_in_origin(self) -> bool:
         """Whether the model is that of its checkpoint, so that the checkpoint's other tensors still belong with it."""
         if self.origin is None or self.origin.shards is None:

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -18,6 +19,8 @@ def config_of(folder):
 def plain(folder, cls=transformers.AutoModelForCausalLM):
     """In float32, with every tensor of the model and no other."""
     method = config_of(folder).get("quantization_config", {}).get("quant_method")
+    if method == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
     expand = {"mxfp4": transformers.Mxfp4Config, "compressed-tensors": transformers.CompressedTensorsConfig}
     options = {"quantization_config": expand.get(method, transformers.FineGrainedFP8Config)(dequantize=True)}
     model, info = cls.from_pretrained(

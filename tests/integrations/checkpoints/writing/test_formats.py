@@ -39,7 +39,9 @@ def test_plain_transformers_gives_the_trained_logits(
     assert len(report.experts) == 2 and report.survived is None and len(list(tmp_path.glob("model-*"))) > 1
     assert all(torch.equal(x, state[key]) for key, x in model.state_dict().items())
 
-    served = plain(tmp_path)
+    assert len({file.stat().st_mode for file in tmp_path.glob("*.*")}) == 1
+    served = model_of(family, hidden, intermediate)
+    served.load_state_dict(plain(tmp_path).state_dict())
     moe_mx.convert(served, moe_mx.Config(config.scales))
     assert torch.equal(logits(served), logits(model))
     if config.scales == "shared":
@@ -117,6 +119,7 @@ def test_what_a_layout_cannot_hold_is_refused(family, hidden, intermediate, form
 
 @pytest.mark.parametrize(("family", "format"), [("granitemoehybrid", "mxfp8"), ("llama4", "e2m1")])
 def test_stacked_experts_get_the_names_that_vllm_reads_and_transformers_refuses_them(family, format, tmp_path):
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
 
