@@ -118,10 +118,12 @@ def _write_companions(stream: Stream, tokenizer: Any, folder: Path) -> None:
     """The files of the model's checkpoint, and over them those of `tokenizer`."""
     if stream.origin:
         if cause := stream.origin.fetch_companions():
-            stream.warn(f"only those files of {stream.origin.name} that are in the cache are copied: {cause}")
+            stream.report.warn(f"only those files of {stream.origin.name} that are in the cache are copied: {cause}")
         copy_companions(stream.origin.folder, folder)
     elif stream.model.name_or_path:
-        stream.warn(f"{stream.model.name_or_path} is not found, so its other files and tensors are not in the export")
+        stream.report.warn(
+            f"{stream.model.name_or_path} is not found, so its other files and tensors are not in the export"
+        )
     generation = copy.deepcopy(stream.model.generation_config) if stream.model.can_generate() else None
     if isinstance(tokenizer, str | os.PathLike):
         source = Path(tokenizer)

@@ -1,5 +1,6 @@
 """What an export tells its caller."""
 
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,10 @@ class ExportReport:
     def survived(self) -> float | None:
         """The share of the experts' update that the export holds, or None if none was merged."""
         return sum(self.survival.values(), Survival()).share if self.survival else None
+
+    def warn(self, text: str) -> None:
+        self.notes.append(text)
+        warnings.warn(f"moe_mx: {text}", stacklevel=2)
 
     def __repr__(self) -> str:
         lines = [

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import warnings
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -14,17 +13,17 @@ from transformers import PreTrainedModel
 
 from moe_mx.integrations import conversion
 from moe_mx.integrations.checkpoints.writing import formats, unwrapping
+from moe_mx.integrations.checkpoints.writing.choosing import KEEP_ALL, Choice
 from moe_mx.integrations.checkpoints.writing.experts import Projection, holds_experts, other_tensors, projections_of
 from moe_mx.integrations.checkpoints.writing.naming import Names
 from moe_mx.integrations.checkpoints.writing.origin import Origin
 from moe_mx.integrations.checkpoints.writing.report import ExportReport
-from moe_mx.integrations.checkpoints.writing.rounding import rounded, tuned_from_codes
+from moe_mx.integrations.checkpoints.writing.rounding import rounded
 from moe_mx.integrations.checkpoints.writing.unwrapping import Layer
 from moe_mx.integrations.converter import runs_in_mxfp8
 from moe_mx.torch_internals import own_state
 
 Pairs = Iterator[tuple[str, Tensor]]
-KEEP_ALL = "format='bf16' holds it most closely, and merge='stochastic' keeps all of it on average"
 
 
 def _plain_model(model: nn.Module) -> Any:
@@ -115,7 +114,8 @@ class Stream:
         converted = {path: found for path, found in experts.items() if runs_in_mxfp8(found[0].layer.module)}
         self.quantized = [projection for found in (converted or experts).values() for projection in found]
         self.per_expert = {p.key: self.names.per_expert(p) for found in experts.values() for p in found}
-        self.format = self.report.format = self._checked(format) if format else self._default()
+        choice = Choice(self.quantized, self.per_expert, merge, to_files, self.report)
+        self.format = self.report.format = choice.checked(format) if format else choice.default()
         self.experts = experts if self.format == "bf16" else converted or experts
         self.report.experts = list(self.experts)
 
@@ -142,60 +142,6 @@ class Stream:
             self.part, self.names = None, Names(unwrapping.outline(self.model), ())
             self.report.notes.append(f"the model differs from {self.origin.name}, so none of its tensors is added")
         return same
-
-    def _obstacle(self, format: str) -> str | None:
-        for projection in self.quantized:
-            if reason := formats.obstacle(projection, self.per_expert[projection.key], format, self.to_files):
-                return f"{projection.key} cannot be written in {formats.TITLES[format]}: {reason}"
-        return None
-
-    def _loses_a_tuning(self, format: str) -> bool:
-        """Masters that are being trained do not: their forward passes multiply the very codes that are written."""
-        if format == "bf16" or self.merge == "stochastic":
-            return False
-        element = "e2m1" if format == "e2m1" else "e4m3"
-
-        def trained_as_codes(p: Projection) -> bool:
-            return p.weight.requires_grad and runs_in_mxfp8(p.layer.module) and p.config.weights in (element, "e2m1")
-
-        return tuned_from_codes((p for p in self.quantized if not p.frozen and not trained_as_codes(p)), format)
-
-    def _rounds_again(self, format: str) -> bool:
-        narrower = (p for p in self.quantized if p.frozen and p.frozen.format == "e4m3")
-        return any(format == "e2m1" or (format == "mxfp8" and p.has_float_scales) for p in narrower)
-
-    def _checked(self, format: str) -> str:
-        if reason := self._obstacle(format):
-            others = " or ".join(repr(other) for other in formats.TITLES if not self._obstacle(other))
-            raise ValueError(f"format is {format!r}, but must be {others} for this model. {reason}")
-        if self._rounds_again(format):
-            self.report.notes.append("the experts' e4m3 codes were rounded a second time")
-        if self._loses_a_tuning(format):
-            self.warn(f"the experts are a small tuning of codes, and rounding drops most of that tuning; {KEEP_ALL}")
-        return format
-
-    def _default(self) -> str:
-        """The smallest format that holds what was trained."""
-        if self.merge is True and any(projection.adapted for projection in self.quantized):
-            return "bf16"
-        held = {p.frozen.format if p.frozen else p.config.weights for p in self.quantized}
-        four_bits = held == {"e2m1"} or all(map(formats.is_gpt_oss, self.quantized))
-        reasons = []
-        for format in ("e2m1",) * four_bits + ("e4m3",):
-            reason = self._obstacle(format)
-            if reason is None and self._rounds_again(format):
-                reason = f"{formats.TITLES[format]} would round the experts' codes a second time"
-            if reason is None and self._loses_a_tuning(format):
-                reason = f"the experts are a small tuning of codes, which {formats.TITLES[format]} would round away"
-            if reason is None:
-                return format
-            reasons.append(reason)
-        self.report.notes.append(f"the format is bf16, since {reasons[0]}")
-        return "bf16"
-
-    def warn(self, text: str) -> None:
-        self.report.notes.append(text)
-        warnings.warn(f"moe_mx: {text}", stacklevel=2)
 
     def _projection(self, projection: Projection, state: dict[str, Tensor]) -> Pairs:
         """Yields experts that are tensors of their own, and adds stacked ones to `state`."""
@@ -292,4 +238,4 @@ class Stream:
             self.report.carried.append(key)
             yield key, x if self.to_files else x.to(self.model.device)
         if (kept := self.report.survived) is not None and kept < 0.9 and self.merge != "stochastic":
-            self.warn(f"rounding keeps only {kept:.0%} of the adapters' update to the experts; {KEEP_ALL}")
+            self.report.warn(f"rounding keeps only {kept:.0%} of the adapters' update to the experts; {KEEP_ALL}")
