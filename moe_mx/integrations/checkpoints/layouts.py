@@ -1,7 +1,7 @@
 """How quantized weights are written down. A new layout is an entry of `LAYOUTS`, and its name in `schemes.py`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,6 @@ from torch import Tensor
 from moe_mx.formats.codes import Codes
 from moe_mx.kernels.operands import BLOCK, TILE, ceil_div
 
-FP8_SCALES = "_scale_inv"
-MXFP4_CODES, MXFP4_SCALES = "_blocks", "_scales"
-SCHEMES: dict[str, dict[str, Any]] = {
-    "e4m3": {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [TILE, TILE]},
-    "e2m1": {"quant_method": "mxfp4"},
-}
 # Dtypes, as safetensors names them. Scales of uint8 are e8m0.
 E8M0, FLOATS, BYTES = ("U8", "F8_E8M0"), ("F32", "BF16", "F16"), ("U8", "I8")
 
@@ -48,7 +42,7 @@ class FileLayout(NamedTuple):
 
 FP8 = FileLayout("FP8", _e4m3, 1, "", ("F8_E4M3",), FLOATS + E8M0)
 MXFP4 = FileLayout("MXFP4", _e2m1, 2, "", BYTES, E8M0, (1, BLOCK))
-GPT_OSS = MXFP4._replace(suffix=MXFP4_CODES)  # [E, out, in / 32, 16], however the model holds its floats
+GPT_OSS = MXFP4._replace(suffix="_blocks")  # [E, out, in / 32, 16], however the model holds its floats
 NVFP4 = FileLayout("NVFP4", _e2m1, 2, "", BYTES, ("F8_E4M3",), (1, 16), "_scale_2")
 INT4 = FileLayout("INT4", _int4, 8, "_packed", ("I32",), FLOATS)
 LAYOUTS = (
