@@ -50,7 +50,7 @@ def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
         return None
     from moe_mx.integrations.transformers.experts import InterfaceConverter
 
-    before = {name: vars(experts)[name] for name in ("config", "moe_mx_config") if name in vars(experts)}
+    before = {name: x for name, x in vars(experts).items() if name in ("config", "moe_mx_config")}
     InterfaceConverter().exclude(experts)
     return before
 
