@@ -7,6 +7,7 @@ the routing weights and their gradients are the family's own.
 import contextlib
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -93,6 +94,12 @@ def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable
     return lambda: setattr(module, "forward", own) if own else delattr(module, "forward")
 
 
+def _refuse_checkpoints(most: int, what: str) -> None:
+    """Backward gives each router one more turn. It could not tell a third call from that of another pass."""
+    if sum(frame.f_code.co_name == "checkpoint" for frame, _ in traceback.walk_stack(None)) > most:
+        raise RuntimeError(f"replay_routing cannot follow {what}: checkpoint each layer once, and nothing around it")
+
+
 class _Steering:
     """A router's forward, for as long as turns wait for it."""
 
@@ -109,6 +116,8 @@ class _Steering:
             self.drop([turn for turn in self.turns if turn.in_backward])  # those of a backward pass that failed
         due = [turn for turn in self.turns if turn.chosen is None]
         replayed, watching = ([turn for turn in due if (turn.wanted is None) == watch] for watch in (False, True))
+        if replayed and not replayed[0].in_backward:
+            _refuse_checkpoints(1, "one checkpoint inside another")
         with _Choosing(self.experts, replayed[:1] + watching):
             return self.forward(*args, **kwargs)
 
@@ -256,6 +265,7 @@ def replay_routing(model: nn.Module, ids: Any) -> Iterator[None]:
     ids = _of_moe_layers(ids, decoder, layers)
 
     def replay(call: _Pass) -> Any:
+        _refuse_checkpoints(0, "a checkpoint around the whole model")
         wanted = _of_each_position(ids, call.real, layers[0].routers[0].weight.shape[0]).unbind(1)
         output, _ = call.run(wanted)
 

@@ -1,9 +1,11 @@
 import contextlib
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import moe_mx
 
@@ -126,6 +128,20 @@ def test_checkpointing_replays_each_passs_own_routing(reentrant, inside):
         results.append([parameter.grad for parameter in each.parameters()])
     torch.testing.assert_close(*results)
     assert untouched(model) and pickle.dumps(model.model.layers)
+
+
+def test_checkpoints_that_would_repeat_a_router_unseen_are_refused():
+    model = model_of()
+    with moe_mx.replay_routing(model, random_ids()):
+        with pytest.raises(RuntimeError, match="around the whole model"):
+            checkpoint(loss_of, model, use_reentrant=False)
+        model.gradient_checkpointing_enable()
+        block = model.model.layers[0].mlp
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        with pytest.raises(RuntimeError, match="one checkpoint inside another"):
+            loss_of(model)
+    del block.forward
+    assert untouched(model)
 
 
 def test_a_failed_backward_pass_leaves_no_routing_behind():
