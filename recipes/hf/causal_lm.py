@@ -17,13 +17,11 @@ PROBE, FIRST = 256, 3
 
 
 class BatchLoss:
-    """The loss of a batch, summed over its targets. Make it from the plain model, and call it with what wraps that.
+    """The loss of a batch, summed over its targets. Make it from the plain model, and call it with what wraps that."""
 
-    packing: from `packing_method`, or None if a sequence holds one conversation at most.
-    """
-
-    def __init__(self, model: Any, packing: str | None) -> None:
-        self.packing, self.counter = packing, LoadCounter(model)
+    def __init__(self, model: Any) -> None:
+        self.packing: str | None = None  # from `packing_method`, unless a sequence holds one conversation at most
+        self.counter = LoadCounter(model)
         self.config, self.balancing_loss = model.config.get_text_config(), _balancing_loss_of(model)
         self.top_k = getattr(model, "num_experts_per_tok", None) or getattr(self.config, "num_experts_per_tok", None)
 
@@ -47,7 +45,15 @@ class BatchLoss:
 
 def _balancing_loss_of(model: Any) -> Any:
     """The function by which the model's family computes its auxiliary loss."""
-    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+    kinds = (kind for module in model.modules() for kind in type(module).__mro__)  # FSDP2 and PEFT put theirs first
+    family = next(kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.models."))
+    return getattr(sys.modules[family], "load_balancing_loss_func", None)
+
+
+def decoder_parts(model: Any) -> tuple[str, str]:
+    """The names of the decoder and of its head. All else is a tower for other input than text."""
+    paths = {module: path for path, module in model.named_modules()}
+    return paths[model.get_input_embeddings()].rpartition(".")[0], paths[model.get_output_embeddings()]
 
 
 def packing_method(model: Any, length: int) -> str:

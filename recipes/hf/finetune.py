@@ -9,19 +9,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from moe_mx.config import Config
 from moe_mx.errors import UsageError
 from moe_mx.integrations.conversion import convert
+from moe_mx.parallel import Layout
 from moe_mx.recipes.data.corpus import Sequences, Stream
 from moe_mx.recipes.data.packing import Conversations
 from moe_mx.recipes.data.shards import Shard
 from moe_mx.recipes.data.tokenizer import Answers, Tokenizer
 from moe_mx.recipes.data.tokens import remembered
-from moe_mx.recipes.hf import lora, result, spreading
-from moe_mx.recipes.hf.causal_lm import BatchLoss, packing_method
-from moe_mx.recipes.hf.pretrained import MODEL_FILES, TOKENIZER_FILES, Pretrained, fingerprint
+from moe_mx.recipes.hf import lora, memory, result, spreading
+from moe_mx.recipes.hf.causal_lm import BatchLoss, decoder_parts, packing_method
+from moe_mx.recipes.hf.pretrained import MODEL_FILES, TOKENIZER_FILES, Pretrained, few, fingerprint
 from moe_mx.recipes.run import folder
 from moe_mx.recipes.run.learner import Task
 from moe_mx.recipes.run.masters import MasterWeights
@@ -99,6 +101,10 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
     longest = getattr(config, "max_position_embeddings", None) or DEFAULTS["sequence_length"]
     defaults = DEFAULTS | {"sequence_length": min(DEFAULTS["sequence_length"], longest)}
     defaults |= {"learning_rate": lora.LEARNING_RATE} if args.lora else {}
+    if parse(Settings, apply_options({"training": dict(defaults)}, args)).training.trainable_codes:
+        if args.lora:
+            raise UsageError("--lora freezes the experts' codes, and --trainable-codes trains them; give one of them")
+        defaults["max_grad_norm"] = 0.0  # Each tile's update is clipped anyway, and the gradients need not be kept.
     settings = parse(Settings, apply_options({"training": defaults}, args))
     if settings.training.compile:
         raise UsageError("training.compile is a setting of train, not of finetune")
@@ -124,82 +130,106 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         encoder(base.tokenizer, fingerprint(base.files(TOKENIZER_FILES)), config.vocab_size, base.stops, length),
         lambda out: build(args, settings, base, out, ranks),
         cut,
-        functools.partial(_inspect, base),
+        functools.partial(_inspect, args, settings.training, base, ranks),
     )
 
 
-def _inspect(base: Pretrained, out: Path) -> dict[str, Any]:
+def _inspect(args: argparse.Namespace, training: Training, base: Pretrained, ranks: Ranks, out: Path) -> dict[str, Any]:
     """A checkpoint holds only what is trained, so a run can go on only with the very model that it began with."""
     result.check_names(out)
+    code_bytes = None if args.precision == "bf16" else base.code_bytes
+    job = memory.Job(training, ranks.size, ranks.dtype.itemsize, code_bytes, args.lora, args.only)
+    memory.check_fits(base.outlines()[-1], job, ranks, full_sequences=args.loss_on == "all")
     base.download()
     files = base.files((*MODEL_FILES, *TOKENIZER_FILES))
+    if not Path(base.name).is_dir():  # Saving the result downloads more of them.
+        names = folder.earlier_run(out).get("settings", {}).get("model.files") or [file.name for file in files]
+        files = [file for file in files if file.name in names]
     known = remembered(out / folder.CACHE / "model.json", "model", files, lambda: {"sha256": fingerprint(files)})
-    return {"model.files_sha256": known["sha256"]}
+    return {"model.files_sha256": known["sha256"], "model.files": [file.name for file in files]}
 
 
 def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: Path, ranks: Ranks) -> Task:
-    model = _load(args, settings.mxfp8, base, ranks)
-    packing = None
-    if args.loss_on == "answers" and args.packing:
-        packing = ranks.first(lambda: packing_method(model, settings.training.sequence_length))
+    training, layout = settings.training, ranks.layout(settings.training.ep)
+    codes, packs = training.trainable_codes, args.loss_on == "answers" and args.packing
+    model, packing = _load_converted(args, settings, base, ranks, layout), None
+    is_spread = model is not None and layout is not None  # Then no rank can run the model alone.
+    if model is None:
+        model = _load_floats(base, ranks)
+    if base.quantized and not (codes or args.lora):
+        ranks.say("note: the quantized weights of --model are expanded to floats; --trainable-codes keeps the experts")
+    if packs and not is_spread:
+        packing = ranks.first(lambda: packing_method(model, training.sequence_length))
     if args.precision == "mxfp8":
         try:
             report = convert(model, settings.mxfp8)
         except ValueError as error:
             raise UsageError(f"--model {args.model} has no experts to run in MXFP8: {error}") from None
         ranks.say(str(report) if report.skipped else f"converted the experts of {len(report.converted)} layers")
+    model.name_or_path = base.full_name  # where the result finds all else that the model came with
     if args.only:
         _freeze_all_but(model, args.only)
-    if settings.training.recompute:
+    for name, parameter in model.named_parameters() if codes else ():  # Text gives a tower no gradient.
+        parameter.requires_grad &= name.startswith(tuple(f"{part}." for part in decoder_parts(model)))
+    if training.recompute:
         # Later releases of transformers rename it.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    loss = BatchLoss(model, packing)
+    loss = BatchLoss(model)
     if args.lora:
         model = lora.add_adapters(model, args.lora, args.lora_modules, base)
         ranks.say(lora.summary(model))
-    size = sum(p.nbytes for p in model.parameters() if p.requires_grad or not args.lora)
-    ranks.first(lambda: result.check_space(out, size))
-    masters = MasterWeights(model) if ranks.control is None else None
-    if masters is None:
-        spreading.spread(model, settings.training.ep, ranks)
+    ranks.first(lambda: result.check_base(base, out, model, ranks.dtype, bool(args.lora)))
+    masters = MasterWeights(model) if layout is None and not codes else None
+    if layout is not None:
+        spreading.spread(model, layout, ranks.dtype if codes else torch.float32, ranks)
+    loss.packing = packing_method(model, training.sequence_length) if packs and is_spread else packing
 
-    def save(stops: Sequence[int], tensors: dict[str, Tensor] | None = None) -> None:
-        """tensors: whole ones, if the model's are sharded."""
-        if args.lora:
-            return result.save(functools.partial(lora.write_adapter, model, tensors, base), base, stops, out)
-        whole = model
-        if tensors is not None:
-            whole, _ = base.load(ranks.dtype)
-            whole.load_state_dict(tensors)
-        result.save(functools.partial(result.write_model, whole), base, stops, out)
-
-    def finish(stops: Sequence[int]) -> None:
-        if masters:
-            save(stops)
+    def write(draft: Path) -> None:
+        if not args.lora:
+            result.write_model(model, draft, codes, ranks)
+        elif layout is None:
+            lora.write_adapter(model, base, draft, None)
         else:
             trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-            spreading.gather(trained if args.lora else model, out, ranks, functools.partial(save, stops))
+            spreading.gather(trained, out, ranks, functools.partial(lora.write_adapter, model, base, draft))
+
+    def finish(stops: Sequence[int]) -> None:
+        result.save(write, base, stops, out, ranks)
         ranks.say(f"{'adapter' if args.lora else 'model'}: {out}")
 
-    return Task(
-        model,
-        masters,
-        functools.partial(loss, model),
-        lambda: [ranks.sum(load) for load in loss.counter.take()],
-        finish,
-    )
+    def take_loads() -> list[torch.Tensor]:
+        return [ranks.sum(load) for load in loss.counter.take()]
+
+    return Task(model, masters, functools.partial(loss, model), take_loads, finish)
 
 
-def _load(args: argparse.Namespace, config: Config, base: Pretrained, ranks: Ranks) -> Any:
-    def floats() -> Any:
-        model, notes = base.load(ranks.dtype)
-        for note in [] if args.lora else notes + result.left_behind(base):
-            ranks.say(f"note: {note}")
+def _load_converted(
+    args: argparse.Namespace, settings: Settings, base: Pretrained, ranks: Ranks, layout: Layout | None
+) -> Any:
+    """A model whose experts are read a few at a time, and on each rank only its share. None if it cannot be had so."""
+    options: dict[str, Any] = {"dtype": ranks.dtype, "device_map": ranks.device if layout is None else "cpu"}
+    if args.precision == "bf16":
+        return None
+    if settings.training.trainable_codes:
+        options |= {"format": "e4m3", "trainable": True}
+    elif args.lora:
+        options |= {"format": None if base.quantized else "e4m3"}
+    elif layout is not None and layout.ep == ranks.size and len(base.outlines()) == 1:
+        # With fewer expert ranks, FSDP2 would gather these masters as they are loaded: in float32.
+        options |= {"trainable": True, "dtype": torch.float32}
+    else:
+        return None
+    return ranks.each(lambda: base.load_converted(config=settings.mxfp8, layout=layout, **options))
+
+
+def _load_floats(base: Pretrained, ranks: Ranks) -> Any:
+    def load() -> Any:
+        model, missing = base.load(ranks.dtype)
+        if missing:
+            ranks.say(f"note: --model lacks tensors, which start from random values: {few(missing)}")
         return model
 
-    if args.lora and args.precision == "mxfp8":
-        return ranks.each(lambda: base.load_quantized(ranks.dtype, ranks.device, config))
-    return floats().to(ranks.device) if ranks.control is None else spreading.on_first_rank(floats, ranks)
+    return load().to(ranks.device) if ranks.control is None else spreading.on_first_rank(load, ranks)
 
 
 def _freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:

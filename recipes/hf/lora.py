@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from moe_mx.errors import UsageError
 from moe_mx.files import replacing
 from moe_mx.nn.frozen import projections
+from moe_mx.recipes.hf.causal_lm import decoder_parts
 from moe_mx.recipes.hf.pretrained import Pretrained
 
 MAX_RANK = 1024
@@ -41,7 +42,7 @@ def add_adapters(model: Any, rank: int, modules: Sequence[str], base: Pretrained
         dense += _linear_layers(model)
     # The adapter is loaded onto the whole model too, where a tower's layers may be named like the decoder's.
     whole = base.outlines()[0]
-    own = tuple(f"{path}." for path in _parts(whole))
+    own = tuple(f"{path}." for path in decoder_parts(whole))
     ends = tuple(f".{module}" for module in dense)
     towers = [path for path, _ in whole.named_modules() if path.endswith(ends) and not f"{path}.".startswith(own)]
     leave_alone = ALL_LINEAR in modules or type(whole).__name__ != type(model).__name__
@@ -53,22 +54,15 @@ def add_adapters(model: Any, rank: int, modules: Sequence[str], base: Pretrained
         target_parameters=sorted(targets),
         task_type="CAUSAL_LM",
     )
-    model.name_or_path = base.full_name  # which the adapter records
     try:
         return peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"PEFT cannot adapt --model {base.name}: {error}") from None
 
 
-def _parts(model: Any) -> tuple[str, str]:
-    """The names of the decoder and of its head."""
-    paths = {module: path for path, module in model.named_modules()}
-    return paths[model.get_input_embeddings()].rpartition(".")[0], paths[model.get_output_embeddings()]
-
-
 def _linear_layers(model: Any) -> list[str]:
     """Those of the decoder, each with its parent's name, as PEFT takes a bare "down_proj" for the experts' too."""
-    decoder = model.get_submodule(_parts(model)[0])
+    decoder = model.get_submodule(decoder_parts(model)[0])
     paths = (path for path, module in decoder.named_modules() if type(module) is nn.Linear)
     return sorted({re.sub(r"^.*?\.\d+\.", "", path) for path in paths})
 
@@ -79,12 +73,13 @@ def summary(model: Any) -> str:
     return f"adapters on {experts} projections of the experts, and on {len(adapted) - experts} dense layers"
 
 
-def write_adapter(model: Any, tensors: dict[str, Tensor] | None, base: Pretrained, draft: Path) -> None:
+def write_adapter(model: Any, base: Pretrained, draft: Path, tensors: dict[str, Tensor] | None) -> None:
     """tensors: the adapter's, if the model's own are sharded."""
     model.save_pretrained(draft, state_dict=tensors, save_embedding_layers=False)
     (draft / "README.md").unlink(missing_ok=True)  # a blank model card
+    base.tokenizer.save_pretrained(draft)
     if len(outlines := base.outlines()) > 1:
-        _name_for_each(outlines, _parts(model.get_base_model()), draft / "adapter_model.safetensors")
+        _name_for_each(outlines, decoder_parts(model.get_base_model()), draft / "adapter_model.safetensors")
 
 
 def _name_for_each(models: Sequence[Any], parts: tuple[str, str], file: Path) -> None:
@@ -96,7 +91,7 @@ def _name_for_each(models: Sequence[Any], parts: tuple[str, str], file: Path) ->
     renamed = {
         f"{PREFIX}{new}.{key.removeprefix(f'{PREFIX}{old}.')}": tensor.clone()
         for model in models
-        for old, new in zip(parts, _parts(model), strict=True)
+        for old, new in zip(parts, decoder_parts(model), strict=True)
         for key, tensor in saved.items()
         if old != new and key.startswith(f"{PREFIX}{old}.")
     }

@@ -5,17 +5,15 @@ import copy
 import functools
 import hashlib
 import json
-import re
 import string
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from moe_mx.config import Config
 from moe_mx.errors import UsageError
 from moe_mx.integrations.checkpoints.api import load_pretrained
 from moe_mx.integrations.conversion import unconvert
@@ -45,7 +43,10 @@ class Pretrained:
             self.folder = Path(transformers.utils.cached_file(name, "config.json")).parent
         if not hasattr(self.config.get_text_config(), "vocab_size"):
             raise UsageError(f"--model {name} is a {self.config.model_type}, but must be a language model")
-        self.quantized = bool(getattr(self.config, "quantization_config", None))
+        scheme = getattr(self.config, "quantization_config", None) or ""
+        self.quantized = bool(scheme)
+        is_mxfp4 = "mxfp4" in str(scheme) or getattr(self.config, "expert_dtype", None) == "fp4"
+        self.code_bytes = 17 / 32 if is_mxfp4 else 1  # of a frozen expert's weight
         with self._loading("tokenizer") as transformers:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not self.tokenizer(string.printable, add_special_tokens=False)["input_ids"]:
@@ -84,36 +85,20 @@ class Pretrained:
                 transformers.utils.cached_file(self.name, "model.safetensors")
 
     def load(self, dtype: torch.dtype) -> tuple[Any, list[str]]:
-        """Returns a plain model of floats in host memory, and notes on how it differs from the files."""
+        """Returns a plain model of floats in host memory, and the names of its tensors that the files lack."""
         with self._loading("weights") as transformers:
-            if self.quantized:
+            if self.quantized or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 model, report = load_pretrained(self.name, trainable=True, dtype=dtype), {}
                 unconvert(model)
             else:
                 model, report = transformers.AutoModelForCausalLM.from_pretrained(
                     self.name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
                 )
-        notes = ["the quantized weights of --model are expanded to floats; --lora keeps the experts"] * self.quantized
-        if unused := {*report.get("unexpected_keys", ()), *self._passed_over(model)}:
-            notes.append(f"the result will lack tensors of --model that transformers does not load: {few(unused)}")
-        if missing := report.get("missing_keys"):
-            notes.append(f"--model lacks tensors, which start from random values: {few(missing)}")
-        return model, notes
+        return model, list(report.get("missing_keys", ()))
 
-    def load_quantized(self, dtype: torch.dtype, device: torch.device, config: Config) -> Any:
-        """A converted model on `device`, whose experts are frozen codes: those that are published, or else e4m3."""
+    def load_converted(self, **options: Any) -> Any:
         with self._loading("weights"):
-            format: Literal["e4m3"] | None = None if self.quantized else "e4m3"
-            return load_pretrained(self.name, format=format, dtype=dtype, device_map=device, config=config)
-
-    def _passed_over(self, model: Any) -> list[str]:
-        """The stored tensors that the model's class skips in silence, such as those of multi-token prediction."""
-        names, patterns = [], model._keys_to_ignore_on_load_unexpected or ()
-        for path in self.files(["model*.safetensors"]):
-            with safe_open(path, "pt") as file:
-                names += [name for name in file.keys() if any(re.search(p, name) for p in patterns)]  # noqa: SIM118
-        loaded = model.state_dict()
-        return [name for name in names if name not in loaded]
+            return load_pretrained(self.name, **options)
 
     @contextlib.contextmanager
     def _loading(self, what: str) -> Iterator[Any]:

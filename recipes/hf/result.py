@@ -7,37 +7,53 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from moe_mx.errors import UsageError
 from moe_mx.files import sync
+from moe_mx.formats.gathered import local
+from moe_mx.formats.trainable import TrainableCodes
 from moe_mx.recipes.hf.pretrained import GENERATION, MODEL_FILES, TOKENIZER_FILES, Pretrained, few
 from moe_mx.recipes.run import folder
+from moe_mx.recipes.run.ranks import Ranks
 
 DRAFT = ".model.partial"
 MARKERS = ("config.json", "adapter_config.json")  # Without these, a folder does not load.
 # transformers would load these in place of the run's model or together with it, even if the save left them alone.
-IN_THE_WAY = (*MODEL_FILES, *TOKENIZER_FILES, "additional_chat_templates", "adapter_config.json", "adapter_model.*")
-NOT_WORTH_A_NOTE = (*MODEL_FILES, *TOKENIZER_FILES, ".*", "pytorch_model*")
+IN_THE_WAY = (
+    *(*MODEL_FILES, *TOKENIZER_FILES),
+    *("additional_chat_templates", "*processor_config.json", "adapter_config.json", "adapter_model.*"),
+)
+TERMS = ("LICENSE", "NOTICE", "USE_POLICY")  # The user's own files of these names stay.
 
 
 def check_names(out: Path, patterns: Iterable[str] = IN_THE_WAY) -> None:
     folder.refuse_foreign(out, patterns, folder.earlier_run(out).get("model_files", ()))
 
 
-def check_space(out: Path, size: int) -> None:
-    if (free := shutil.disk_usage(out).free) < size:
+def check_base(base: Pretrained, out: Path, model: Any, dtype: torch.dtype, is_adapter: bool) -> None:
+    """Before training: that the disk has room for the result, and which of the base model's files that will lack."""
+    sizes = (
+        p.numel() * (1 if isinstance(local(p), TrainableCodes) else p.itemsize if is_adapter else dtype.itemsize)
+        for p in model.parameters()
+        if p.requires_grad or not is_adapter
+    )
+    if (free := shutil.disk_usage(out).free) < (size := sum(sizes)):
         raise UsageError(f"the model will take {size / 1e9:.2f} GB, but the disk of {out} has {free / 1e9:.2f} GB free")
+    from moe_mx.integrations.checkpoints.writing.origin import OTHERS, TEMPLATES, TOKENIZER
+
+    kept = base.files((*MODEL_FILES, *TOKENIZER, *TEMPLATES, *OTHERS, ".*", "pytorch_model*", "*.safetensors"))
+    if not is_adapter and (others := [path.name for path in set(base.files(["*"])) - set(kept)]):
+        print(f"note: these files beside --model are not copied to the result: {few(others)}", flush=True)
 
 
-def left_behind(base: Pretrained) -> list[str]:
-    """A note on the files of the base model that the result will lack."""
-    others = [path.name for path in set(base.files(["*"])) - set(base.files(NOT_WORTH_A_NOTE))]
-    return [f"these files beside --model are not copied to the result: {few(others)}"] if others else []
+def write_model(model: Any, draft: Path, as_codes: bool, ranks: Ranks) -> None:
+    """With the towers, tensors and files that the base model has beside it."""
+    from moe_mx.integrations.checkpoints.writing.folder import export
 
-
-def write_model(model: Any, draft: Path) -> None:
-    generation, model.generation_config = model.generation_config, type(model.generation_config)()
-    model.save_pretrained(draft)
-    model.generation_config = generation
+    report = export(model, draft, None if as_codes else "bf16", None, None, ranks.dtype)
+    for note in report.notes:
+        ranks.say(f"note: {note}")
 
 
 def _write_generation_config(base: Pretrained, stops: Sequence[int], draft: Path) -> None:
@@ -53,27 +69,38 @@ def _write_generation_config(base: Pretrained, stops: Sequence[int], draft: Path
         (draft / GENERATION).write_bytes(base.generation)
 
 
-def save(write: Callable[[Path], object], base: Pretrained, stops: Sequence[int], out: Path) -> None:
-    """`write` fills a new folder. The config arrives last, so that nothing loads a model which a kill cut short."""
+def save(write: Callable[[Path], object], base: Pretrained, stops: Sequence[int], out: Path, ranks: Ranks) -> None:
+    """Every rank calls `write`, to fill a new folder."""
     draft = out / DRAFT
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        write(draft)
-        base.tokenizer.save_pretrained(draft)
+
+    def complete() -> None:
         _write_generation_config(base, stops, draft)
         for path in draft.iterdir():
             sync(path)
+
+    ranks.first(lambda: shutil.rmtree(draft, ignore_errors=True))
+    try:
+        write(draft)
+        ranks.first(complete)
     except Exception as error:  # On a full disk, safetensors raises its own error, and tokenizers a bare Exception.
         shutil.rmtree(draft, ignore_errors=True)
         raise UsageError(
             f"cannot save the model in {out}: {error}. The same command goes on from the last checkpoint"
         ) from None
+    ranks.first(lambda: _install(draft, out))
+
+
+def _install(draft: Path, out: Path) -> None:
+    """The config arrives last, so that nothing loads a model which a kill cut short."""
+    ours = folder.earlier_run(out).get("model_files", [])
+    for path in list(draft.iterdir()):
+        if path.name.startswith(TERMS) and path.name not in ours and (out / path.name).exists():
+            path.unlink()
     names = [path.name for path in draft.iterdir()]
     try:
         check_names(out, (*IN_THE_WAY, *map(glob.escape, names)))
     except UsageError as error:
         raise UsageError(f"{error}. For now, the tuned model is in {draft}") from None
-    ours = folder.earlier_run(out).get("model_files", [])
     folder.update_run(out, model_files=sorted({*ours, *names}))
     # A stale shard or index would be loaded with the new ones.
     stale = {path.name for pattern in MODEL_FILES for path in out.glob(pattern)} | set(names)

@@ -1,4 +1,4 @@
-"""A transformers model under torchrun: rank 0 alone holds it whole in host memory."""
+"""A transformers model under torchrun."""
 
 import shutil
 from collections.abc import Callable
@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from moe_mx.errors import UsageError
-from moe_mx.parallel import checkpoint
+from moe_mx.formats.trainable import TrainableCodes
+from moe_mx.parallel import Layout, checkpoint
 from moe_mx.recipes.run.ranks import Ranks
 
 
@@ -23,41 +25,39 @@ def on_first_rank(load: Callable[[], Any], ranks: Ranks) -> Any:
         return model if ranks.rank == 0 else kind(config)
 
 
-def spread(model: Any, ep: int, ranks: Ranks) -> None:
-    """Shards the model with rank 0's values, one block at a time."""
-    shard = ranks.sharder(ep)
+def spread(model: Any, layout: Layout, dtype: torch.dtype, ranks: Ranks) -> None:
+    """Shards the model with rank 0's values, one block at a time. Experts may be spread already."""
+    shard = ranks.sharder(layout)
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     done: set[nn.Module] = set()
     for part in (*reversed(blocks), model):
         modules = [module for module in part.modules() if module not in done]
         done.update(modules)
-        _broadcast(modules, ranks.device)
+        _broadcast(modules, dtype, ranks.device)
         try:
             shard(part)
         except ValueError as error:
             raise UsageError(f"the model cannot be sharded: {error}") from None
 
 
-def _broadcast(modules: list[nn.Module], device: torch.device) -> None:
-    """Gives each tensor rank 0's values on `device`, floats as float32. Tied tensors stay tied."""
+def _broadcast(modules: list[nn.Module], floats: torch.dtype, device: torch.device) -> None:
+    """Gives each tensor rank 0's values on `device`. Parameters become `floats`, and tied ones stay tied."""
     moved: dict[Tensor, Any] = {}
     for module in modules:
         for tensors in (module._parameters, module._buffers):
             for name, tensor in sorted(tensors.items()):
-                if tensor is None:
+                if tensor is None or isinstance(tensor, DTensor | TrainableCodes):
                     continue
                 if tensor not in moved:
-                    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+                    is_parameter = isinstance(tensor, nn.Parameter)
+                    dtype = (floats if is_parameter else torch.float32) if tensor.is_floating_point() else tensor.dtype
                     values = torch.empty(tensor.shape, dtype=dtype, device=device)
                     dist.broadcast(values if tensor.is_meta else values.copy_(tensor.detach()), 0)
-                    is_parameter = isinstance(tensor, nn.Parameter)
                     moved[tensor] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
                 tensors[name] = moved[tensor]
 
 
-def gather(
-    tensors: nn.Module | dict[str, Tensor], out: Path, ranks: Ranks, use: Callable[[dict[str, Tensor]], None]
-) -> None:
+def gather(tensors: dict[str, Tensor], out: Path, ranks: Ranks, use: Callable[[dict[str, Tensor]], None]) -> None:
     """The shards meet on the disk, and rank 0 calls `use` with the whole tensors."""
     shards = out / ".shards.partial"
     ranks.first(lambda: shutil.rmtree(shards, ignore_errors=True))

@@ -16,6 +16,7 @@ from moe_mx.errors import UsageError
 from moe_mx.formats.tensor import quantize
 from moe_mx.kernels.registry import kernels_used
 from moe_mx.nn.baseline import Bf16Experts, bf16_experts
+from moe_mx.parallel import checkpoint
 from moe_mx.recipes.data.corpus import Corpus, Stream
 from moe_mx.recipes.data.sources import Source
 from moe_mx.recipes.paired import gaps
@@ -79,11 +80,7 @@ class Study:
             for module in learner.task.model.modules():
                 if isinstance(module, Bf16Experts):
                     module.__class__ = ControlExperts
-        learner.load(self.trunk)
-        noise = torch.Generator(self.ranks.device).manual_seed(branch.seed)
-        for weight in learner.parameters:
-            weight.detach().mul_(torch.empty_like(weight).normal_(1, NUDGE, generator=noise))
-        learner.publish()
+        self._branch_off(learner, torch.Generator(self.ranks.device).manual_seed(branch.seed))
         row = {"branch": branch.name, "seed": branch.seed}
         with tqdm(total=last - self.trunk_steps, desc=branch.name, unit="step", leave=False, disable=None) as bar:
             for steps in _stretches(self.trunk_steps, last):
@@ -93,9 +90,24 @@ class Study:
         gaps.append(self.log, row | {"held_out_loss": loss, "kernels": kernel_names()})
         return f"{branch.name}, seed {branch.seed}: held-out loss {loss:.5f}, {time.monotonic() - began:.0f} s"
 
+    @torch.no_grad()
+    def _branch_off(self, learner: Learner, noise: torch.Generator) -> None:
+        """Trainable codes take the trunk's weights alone, as their optimizer has no use for AdamW's state."""
+        trained, state = set(learner.parameters), dict(learner.state)
+        if learner.training.trainable_codes:
+            state |= {name: torch.empty(x.shape, device=x.device) for name, x in state.items() if x in trained}
+            checkpoint.load(self.trunk, state)
+        else:
+            learner.load(self.trunk)
+        for name, weight in learner.state.items():
+            if weight in trained:
+                weight.copy_(state[name] * torch.empty_like(state[name]).normal_(1, NUDGE, generator=noise))
+        learner.publish()
+
     def _learner(self, config: Config | None) -> Learner:
         free_memory()
-        training = dataclasses.replace(self.preset.training, probe_every=0)
+        codes = self.preset.training.trainable_codes and config is not None
+        training = dataclasses.replace(self.preset.training, probe_every=0, trainable_codes=codes)
         preset = Preset(self.preset.model, training, config or self.preset.mxfp8)
         torch.manual_seed(training.seed)
         return Learner(build(preset, "mxfp8" if config else "bf16", self.ranks), self.corpus(), training, self.ranks)

@@ -59,6 +59,8 @@ class Results:
             f"and branches of {(settings['training.steps'] - trunk) * tokens:,}\n",
             "| experts | held-out loss of each branch | gap to bf16 |\n|---|---|---|",
         ]
+        if settings.get("training.trainable_codes"):
+            lines.insert(1, f"The {SUBJECT} branches train their codes with TileAdafactor, and the others use AdamW.\n")
         for name, losses in self.held_out.items():
             gap = "" if name == BASELINE else f"{fmean(self.gaps(name)):+.3%}"
             lines.append(f"| {name} | {', '.join(f'{loss:.5f}' for loss in losses)} | {gap} |")

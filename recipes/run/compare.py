@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     width = max(len(line[0]) for line in lines)
     print("", *(f"{what:<{width}} {x:>12} {y:>12}  {gap}" for what, x, y, gap in lines), "", sep="\n")
     for key in folder.differences(about_a, about_b):
-        if key != "precision":
+        if key not in ("precision", "model.files"):
             print(f"note: the runs also differ in {key}: {about_a[key]!r} and {about_b[key]!r}")
     try:
         args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ MODEL_CONFIG = "config.json"  # marks a Hugging Face model, which `finetune` sav
 
 # These may change when a run resumes. Any other setting makes it another run.
 ADJUSTABLE = {
+    "model.files",  # their hash may not
     "mxfp8.backend",
     "training.checkpoint_every",
     "training.compile",

@@ -27,7 +27,7 @@ class Task:
     """What a recipe trains."""
 
     model: nn.Module
-    masters: MasterWeights | None  # None under FSDP2, which keeps its own
+    masters: MasterWeights | None  # None under FSDP2, which keeps its own, and with trainable codes
     loss: Callable[[Batch], Tensor]  # summed over the batch's targets
     take_loads: Callable[[], list[Tensor]]  # each layer's tokens per expert since the last call
     finish: Callable[[Sequence[int]], None] = lambda stops: None  # saves the result, given the tokens that end answers
@@ -44,6 +44,11 @@ def split_batch(training: Training, ranks: int) -> tuple[int, int]:
     if share % size:
         raise UsageError(f"--micro-batch-size is {size}, but must divide each rank's {share} sequences")
     return share // size, size
+
+
+def steps_in_backward(training: Training, ranks: int) -> bool:
+    """Whether each gradient can be used and freed at once, as none is to be summed or clipped."""
+    return training.trainable_codes and not training.max_grad_norm and split_batch(training, ranks)[0] == 1
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -75,7 +80,14 @@ class Learner:
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": training.weight_decay},
             {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], betas=BETAS, fused=True)
+        groups = [group for group in groups if group["params"]]
+        self.in_backward = steps_in_backward(training, ranks.size)
+        self.optimizer: torch.optim.Optimizer = (
+            moe_mx.TileAdafactor(groups, training.learning_rate, in_backward=self.in_backward)
+            if training.trainable_codes
+            else torch.optim.AdamW(groups, betas=BETAS, fused=True)
+        )
+        self._skipped: Tensor | int = 0
 
     def step(self, step: int) -> dict[str, Any]:
         """Trains on one batch and returns its metrics. Those on the GPU stay there: nothing here waits for it."""
@@ -88,24 +100,25 @@ class Learner:
         # Dropout then depends on no state that a checkpoint would have to hold.
         _generator(ranks.device).manual_seed(hash((training.seed, step, ranks.rank)) % 2**63)
         probing = training.probe_every > 0 and step % training.probe_every == 0
-        # Under FSDP2, a quantized copy of every whole weight would undo the sharding.
-        reuse = self.micro_batches > 1 and ranks.control is None
+        rate = learning_rate(training, step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
         metrics: dict[str, Any] = {}
         losses: list[Tensor] = []
         router_losses: list[dict[str, Tensor]] = []
         self.task.model.train()
-        with moe_mx.reuse_weights() if reuse else contextlib.nullcontext():
-            for start in range(0, share, self.micro_batch_size):
-                with self._probe(metrics) if probing and start == 0 else contextlib.nullcontext():
-                    loss = self.task.loss(batch[start : start + self.micro_batch_size]) / targets
-                    loss.backward()
-                losses.append(loss.detach())
-                router_losses += self.task.router_losses()
-        grad_norm = parallel.clip_grad_norm_(self.parameters, training.max_grad_norm or math.inf)
-        rate = learning_rate(training, step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        for start in range(0, share, self.micro_batch_size):
+            with self._probe(metrics) if probing and start == 0 else contextlib.nullcontext():
+                loss = self.task.loss(batch[start : start + self.micro_batch_size]) / targets
+                loss.backward()
+            losses.append(loss.detach())
+            router_losses += self.task.router_losses()
+        if not self.in_backward:
+            metrics["grad_norm"] = parallel.clip_grad_norm_(self.parameters, training.max_grad_norm or math.inf)
         self.optimizer.step()
+        if isinstance(self.optimizer, moe_mx.TileAdafactor):
+            before, self._skipped = self._skipped, self.optimizer.skipped_tiles().to(ranks.device)
+            metrics["skipped_tiles"] = ranks.sum(self._skipped - before)
         self.optimizer.zero_grad()
         self.publish()
         loss = ranks.sum(torch.stack(losses).sum()) / ranks.size
@@ -114,7 +127,7 @@ class Learner:
             metrics[f"router_loss/{name}"] = ranks.sum(mean) / ranks.size
         if batch.positions is not None:
             metrics["answer_tokens"] = (targets * ranks.size).round().long()
-        return {"loss": loss, "grad_norm": grad_norm, "learning_rate": rate} | self._loads() | metrics
+        return {"loss": loss, "learning_rate": rate} | self._loads() | metrics
 
     @torch.no_grad()
     def evaluate(self) -> float:

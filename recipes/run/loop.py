@@ -31,12 +31,15 @@ def take_steps(
     )
 
     def record(row: folder.Row) -> None:
-        for key in ("loss", "grad_norm", "held_out_loss"):
-            if not math.isfinite(row.get(key, 0)):
-                raise UsageError(
-                    f"{key} is {row[key]} at step {row['step']}, so the run stops, and no checkpoint holds that step. "
-                    "A lower --learning-rate may help."
-                )
+        numbers = ("loss", "grad_norm", "held_out_loss")
+        faults = [f"{key} is {row[key]}" for key in numbers if not math.isfinite(row.get(key, 0))]
+        if skipped := row.pop("skipped_tiles", 0):
+            faults.append(f"the gradient of {skipped:,} tiles is not finite")
+        if faults:
+            raise UsageError(
+                f"{faults[0]} at step {row['step']}, so the run stops, and no checkpoint holds that step. "
+                "A lower --learning-rate may help."
+            )
         if report is not None:
             report.write(row)
             if row["step"] == steps[0]:

@@ -37,6 +37,12 @@ class MasterWeights:
             copy_each(self._working, self._masters)
 
 
+def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
+    """For an optimizer that needs no masters. Buffers, such as a router's balancing bias, keep their precision."""
+    for parameter in module.parameters():
+        parameter.data = parameter.detach().to(dtype)
+
+
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     if parameter.grad is not None:
         master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)

@@ -31,6 +31,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     for key, (kind, summary) in SHORTHANDS.items():
         parser.add_argument("--" + key.replace("_", "-"), type=kind, metavar="N", help=summary)
     parser.add_argument(
+        "--trainable-codes", action="store_true", help="train the experts as FP8 codes, in two bytes a weight"
+    )
+    parser.add_argument(
         "--set", action="append", default=[], metavar="TABLE.KEY=VALUE", help="any setting, such as mxfp8.scales=strict"
     )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
@@ -56,5 +59,6 @@ def check_shared_arguments(args: argparse.Namespace) -> None:
 
 def apply_options(tables: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
     given = {key: getattr(args, key) for key in SHORTHANDS}
+    given["trainable_codes"] = "true" if args.trainable_codes else None
     override(tables, args.set + [f"training.{key}={value}" for key, value in given.items() if value is not None])
     return tables

@@ -37,14 +37,23 @@ class Ranks:
         """What a model computes in, outside its experts. Most CPUs have no bf16 arithmetic."""
         return torch.bfloat16 if self.device.type == "cuda" else torch.float32
 
-    def sharder(self, ep: int) -> Callable[[nn.Module], object]:
+    def layout(self, ep: int) -> parallel.Layout | None:
+        return None if self.control is None else parallel.Layout(self.device.type, ep=ep)
+
+    def sharder(self, layout: parallel.Layout | None) -> Callable[[nn.Module], object]:
         """Returns what to call on each block of a model and then on the whole, to spread it over the ranks."""
-        if self.control is None:
+        if layout is None:
             return lambda module: None
         from torch.distributed.fsdp import MixedPrecisionPolicy
 
         policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
-        return functools.partial(parallel.Layout(self.device.type, ep=ep).fully_shard, mp_policy=policy)
+        return functools.partial(layout.fully_shard, mp_policy=policy)
+
+    def memory(self) -> int | None:
+        """The bytes of this rank's device, if they can be known."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
 
     def say(self, message: str) -> None:
         if self.rank == 0:

@@ -104,6 +104,8 @@ def _checked(recipe: Recipe, args: argparse.Namespace, ranks: Ranks) -> Recipe:
         )
     if recipe.training.probe_every and args.precision == "bf16":
         raise UsageError("--probe-every measures quantization, and --precision bf16 has none; set it to 0")
+    if recipe.training.trainable_codes and args.precision == "bf16":
+        raise UsageError("--trainable-codes keeps the experts in FP8, and --precision bf16 does not; give one of them")
     if args.wandb and ranks.rank == 0:
         check_wandb()
     return recipe

@@ -43,6 +43,7 @@ class Training:
     decay: float = between(0, 1, 0.2)
     min_learning_rate: float = between(0, math.inf, 0.0)
     keep_checkpoints: int = 1
+    trainable_codes: bool = False
 
     def __post_init__(self) -> None:
         if self.min_learning_rate > self.learning_rate:

@@ -1,7 +1,5 @@
 """What a preset costs, worked out before any of it is built."""
 
-import os
-
 import torch
 
 from moe_mx.errors import UsageError
@@ -28,19 +26,16 @@ def flops_per_token(shape: Shape, length: int) -> int:
 
 def check_fits(shape: Shape, training: Training, micro_batch_size: int, ranks: Ranks) -> None:
     """Refuses what cannot fit. A system that overcommits memory would kill the process with no message."""
-    if ranks.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(ranks.device).total_memory
-    elif hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
+    if (memory := ranks.memory()) is None:
         return
     parameters = count_parameters(shape)[0]
-    state = 16 * parameters // ranks.size  # float32 weights, gradients and two moments
+    # Codes with their remainders, or float32 weights, gradients and two moments.
+    state = (2 if training.trainable_codes else 16) * parameters // ranks.size
     layer_inputs = 2 * shape.layers * shape.hidden_size * micro_batch_size
     batch = training.sequence_length * (8 * training.batch_size // ranks.size + layer_inputs)
     if state + batch > memory:
         raise UsageError(
             f"the preset is too large for {memory / 2**30:,.0f} GiB of memory: its {parameters:,} parameters take "
             f"{state / 2**30:,.0f} GiB a rank to train, and a batch at least {batch / 2**30:,.0f}. "
-            "Use more ranks, a smaller model or smaller batches"
+            f"Use {'--trainable-codes, ' * (not training.trainable_codes)}more ranks, or a smaller model or batch"
         )

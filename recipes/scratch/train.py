@@ -5,10 +5,11 @@ import dataclasses
 from pathlib import Path
 
 from moe_mx.errors import UsageError
+from moe_mx.integrations.quantizing import quantize_experts
 from moe_mx.nn.moe import MoE
 from moe_mx.recipes.data.tokens import Bytes
 from moe_mx.recipes.run.learner import Task, split_batch
-from moe_mx.recipes.run.masters import MasterWeights
+from moe_mx.recipes.run.masters import MasterWeights, cast_parameters
 from moe_mx.recipes.run.options import add_paths, add_shared_arguments, apply_options
 from moe_mx.recipes.run.ranks import Ranks
 from moe_mx.recipes.run.recipe import Recipe, run_recipe
@@ -67,17 +68,22 @@ def build(preset: Preset, precision: str, ranks: Ranks) -> Task:
     training = preset.training
     config = preset.mxfp8 if precision == "mxfp8" else None
     micro_batches, _ = split_batch(training, ranks.size)
-    shard = ranks.sharder(training.ep)
+    shard = ranks.sharder(ranks.layout(training.ep))
 
     def prepare(block: Block) -> None:
+        if training.trainable_codes:
+            cast_parameters(block, ranks.dtype)
+            quantize_experts(block.moe, trainable=True)
         shard(block)
         if training.compile:
             block.compile()
 
     with ranks.device:
         model = LanguageModel(preset.model, config, micro_batches, training.recompute, prepare)
+    for part in (model.embedding, model.norm, model.head) if training.trainable_codes else ():
+        cast_parameters(part, ranks.dtype)
     shard(model)
-    masters = MasterWeights(model, ranks.dtype) if ranks.control is None else None
+    masters = MasterWeights(model, ranks.dtype) if ranks.control is None and not training.trainable_codes else None
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     return Task(
         model,

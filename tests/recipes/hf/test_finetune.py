@@ -52,10 +52,11 @@ def test_it_resumes_to_the_same_losses_and_saves_only_at_the_end(base, tmp_path)
     assert held_out_loss(tmp_path / "cut") == held_out_loss(tmp_path / "whole")
 
 
-def test_two_ranks_continue_a_run_and_save_the_whole_model(base, tmp_path):
+@pytest.mark.parametrize("ep", [1, 2], ids=["read by the first", "read in shares"])
+def test_two_ranks_continue_a_run_and_save_the_whole_model(base, tmp_path, ep):
     finetune(base, tmp_path, "--stop-after", 1)
     (script := tmp_path / "one_reader.py").write_text(ONE_READER)
-    torchrun(2, script, *arguments(base, tmp_path, "--ep", 2))
+    torchrun(2, script, *arguments(base, tmp_path, "--ep", ep))
     rows = rows_of(tmp_path)
     assert len(rows) == 4 and rows[-1]["held_out_loss"] < 0.9 * rows[0]["initial_held_out_loss"]
     assert held_out_loss(tmp_path) == pytest.approx(rows[-1]["held_out_loss"], rel=3e-3)

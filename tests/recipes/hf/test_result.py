@@ -127,8 +127,13 @@ def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path,
     (own / "other").replace(own / "model.safetensors")
     finetune(own, tmp_path / "run", "--steps", 1)
     assert (tmp_path / "run" / "generation_config.json").read_bytes() == (own / "generation_config.json").read_bytes()
-    early = capsys.readouterr().out.partition("kernels:")[0]
-    assert "does not load: extra, mtp.weight" in early and "not copied to the result: LICENSE" in early
+    assert "not copied to the result: text.txt" in capsys.readouterr().out.partition("kernels:")[0]
+    saved = load_file(tmp_path / "run" / "model.safetensors")
+    assert saved.keys() == tensors.keys() and saved["mtp.weight"].tolist() == saved["extra"].tolist() == [1, 1]
+    assert (tmp_path / "run" / "LICENSE").read_text() == "terms"
+    (tmp_path / "LICENSE").write_text("mine")
+    finetune(own, tmp_path, "--steps", 1)
+    assert (tmp_path / "LICENSE").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -137,12 +142,12 @@ def test_what_the_base_model_had_is_kept_or_named_before_training(own, tmp_path,
     + [OSError(errno.ENOSPC, "No space left on device")],
 )
 def test_a_full_disk_at_the_end_is_named_and_costs_no_training(base, tmp_path, capsys, monkeypatch, error):
-    def fail(model, folder):
+    def fail(model, folder, *_):
         folder.mkdir()
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+        patch.setattr(result, "write_model", fail)
         assert "No space left on device" in refusal(capsys, arguments(base, tmp_path, "--steps", 1))
     assert not (tmp_path / result.DRAFT).exists()
     finetune(base, tmp_path, "--steps", 1)
@@ -164,6 +169,7 @@ def test_a_run_of_the_first_release_goes_on_and_may_replace_its_own_model(base, 
     def as_released():
         run = json.loads((tmp_path / "run" / "run.json").read_text())
         new = ("model.loss_on", "model.packing", "model.files_sha256", "model.lora", "model.lora_modules", "eval_data")
+        new += ("model.files", "training.trainable_codes")
         run = {key: run[key] for key in ("format", "id", "settings", "device", "torch", "kernels")}
         run["settings"] = {key: value for key, value in run["settings"].items() if key not in new}
         (tmp_path / "run" / "run.json").write_text(json.dumps(run))
