@@ -34,7 +34,7 @@ class TrainableCodes(GatheredCodes):
     It has views only of whole tiles. Any other write raises, as it would lose a small change to rounding.
     """
 
-    remainder: Tensor
+    remainder: Tensor  # type: ignore[assignment]
 
     def __new__(cls, codes: Tensor, remainder: Tensor, scales: Tensor, dtype: torch.dtype) -> Self:
         made = super().__new__(cls, codes, scales, dtype)

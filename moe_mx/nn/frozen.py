@@ -208,7 +208,7 @@ def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: l
     own = stored_form(key, parameter)
     found = {part: state.pop(part) for part in own if part in state}
     for part, x in found.items():
-        shape = dict(zip(("experts", "out", "in"), own[part].shape, strict=True))
+        shape: dict[str, Any] = dict(zip(("experts", "out", "in"), own[part].shape, strict=True))
         checks.check_tensor(part, x, shape, (own[part].dtype,))
     missing += [part for part in own if part not in found and (found or part != key)]
     if found:
