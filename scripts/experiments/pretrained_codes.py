@@ -1,13 +1,15 @@
 """Trains the last layers of a pretrained MoE as codes and under float32 AdamW, and exports the codes.
 
-    python -m scripts.experiments.pretrained_codes [--model NAME_OR_FOLDER] [--layers 2] [--steps 12]
+    python -m scripts.experiments.pretrained_codes [--model NAME_OR_FOLDER] [--layers 2] [--steps 6]
 
+It learns the answers of scripts/examples/docstring_chats.py.
 The earlier layers run once, unquantized, and the last ones become a model of their own with a frozen head.
 It fails unless the codes gain nine tenths of what AdamW does, and the export has exactly their loss.
 """
 
 import argparse
 import functools
+import random
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,9 +19,21 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import moe_mx
-from scripts.experiments.pretrained_lora import HELD_OUT, TRAINING, windows
+from scripts.examples.docstring_chats import HELD_OUT, chats
+
+
+def encoded(tokenizer: Any, records: list[Any]) -> tuple[Tensor, Tensor]:
+    """Tokens, padded on the right, and labels for the answers."""
+    rows, labels = [], []
+    for turns in (record["messages"] for record in records):
+        prompt = tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True, return_dict=True)["input_ids"]
+        answer = [*tokenizer(turns[-1]["content"], add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        rows.append(torch.tensor(prompt + answer))
+        labels.append(torch.tensor([-100] * len(prompt) + answer))
+    return pad_sequence(rows, True), pad_sequence(labels, True, -100)
 
 
 @torch.no_grad()
@@ -41,23 +55,24 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--layers", type=int, default=2, help="that are trained")
-    parser.add_argument("--steps", type=int, default=12, help="of one sequence each")
-    parser.add_argument("--length", type=int, default=256, help="of a sequence; four are held out")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--batch", type=int, default=4, help="chats in a step")
     parser.add_argument("--lr", type=float, default=1e-4, help="at the first step; it falls in a straight line")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    training, held_out = windows(tokenizer, TRAINING, args.length), windows(tokenizer, HELD_OUT, args.length)[:4]
-    if not 0 < args.steps <= len(training):
-        parser.error(f"--steps is {args.steps}, but must be between 1 and {len(training)}")
-    tokens, options = torch.cat([training[: args.steps], held_out]).to(args.device), {"dtype": torch.float32}
+    random.Random(0).shuffle(records := list(chats()))
+    if not 0 < (count := args.steps * args.batch) <= len(records) - HELD_OUT:
+        parser.error(f"--steps times --batch is {count}, but must be between 1 and {len(records) - HELD_OUT}")
+    tokens, labels = (x.to(args.device) for x in encoded(tokenizer, records[: HELD_OUT + count]))
+    options = {"dtype": torch.float32}
 
     def loss_of(model: Any, rows: slice) -> Tensor:
-        return model(inputs_embeds=hidden[rows], labels=tokens[rows], use_cache=False).loss
+        return model(inputs_embeds=hidden[rows], labels=labels[rows], use_cache=False).loss
 
     @torch.no_grad()
     def score(title: str, model: Any) -> float:
-        loss = loss_of(model, slice(args.steps, None)).item()
+        loss = loss_of(model, slice(HELD_OUT)).item()
         print(f"{title:<20}{loss:.6f}", flush=True)
         return loss
 
@@ -66,7 +81,7 @@ def main() -> int:
         before, optimizer = score(f"{title}, before", model), make(model.model.layers.parameters(), args.lr)
         for step in range(args.steps):
             optimizer.param_groups[0]["lr"] = args.lr * (1 - step / args.steps)
-            loss_of(model, slice(step, step + 1)).backward()
+            loss_of(model, slice(first := HELD_OUT + step * args.batch, first + args.batch)).backward()
             optimizer.step()
             optimizer.zero_grad()
         return before, score(f"{title}, after", model)

@@ -63,7 +63,7 @@ def trainer_of(kind, folder, device, in_backward, family="qwen3_moe", **options)
 @devices
 @pytest.mark.parametrize(
     ("kind", "in_backward", "family"),
-    [("Trainer", False, "gpt_oss"), ("Trainer", True, "qwen3_moe"), ("SFTTrainer", True, "qwen3_moe")],
+    [("Trainer", False, "mixtral"), ("Trainer", True, "qwen3_moe"), ("SFTTrainer", True, "qwen3_moe")],
 )
 def test_a_trainer_resumes_to_the_bit(device, kind, in_backward, family, tmp_path):
     class Watch(transformers.TrainerCallback):
