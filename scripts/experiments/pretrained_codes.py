@@ -94,7 +94,7 @@ def main() -> int:
         options |= {"device_map": args.device, "config": moe_mx.Config(scales="shared")}
         model = moe_mx.load_pretrained(source, format="e4m3", trainable=True, **options)
         before, after = tune("codes", model, functools.partial(moe_mx.TileAdafactor, in_backward=True))
-        moe_mx.export_pretrained(model, exported)
+        moe_mx.export_pretrained(model, exported, "mxfp8")  # block FP8 has no layout for stacked experts
         served = score("exported", moe_mx.load_pretrained(exported, **options))
     return 0 if before - after > 0.9 * (start - end) > 0 and served == after else 1
 
