@@ -43,6 +43,19 @@ def test_a_model_trains_and_generates_as_a_converted_one(device, family):
     assert_close(logits(model), logits(floats), 1e-6 if device == "cpu" else 1e-2)
 
 
+def test_an_adapter_runs_beside_them_and_is_merged_only_once_they_are_frozen():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=4, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(trainable(tiny_model("qwen3_moe", num_hidden_layers=1)), lora)
+    before = logits(model)
+    with pytest.raises(ValueError, match="cannot be merged into trainable codes"):
+        model.merge_adapter()
+    moe_mx.quantize_experts(model)
+    assert torch.equal(logits(model), before)
+    model.merge_adapter()
+    assert_close(logits(model), before, 0.05)
+
+
 def trainer_of(kind, folder, device, in_backward, family="qwen3_moe", **options):
     torch.manual_seed(0)
     model = trainable(tiny_model(family, num_hidden_layers=1).bfloat16())

@@ -140,6 +140,11 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
         experts = self.get_base_layer()
         names = self.active_adapters if adapter_names is None else adapter_names
         if any(name in self.lora_A for name in names) and (frozen := self._frozen()):
+            if frozen.trainable:
+                raise ValueError(
+                    "adapters cannot be merged into trainable codes: freeze those with moe_mx.quantize_experts(model) "
+                    "first, or pass merge= to moe_mx.export_pretrained"
+                )
             pairs = {name: (getattr(experts, name), getattr(experts, f"{name}_scales")) for name in frozen.shapes}
             thaw(experts)
             experts.moe_mx_unmerged = Unmerged(frozen, pairs, conversion=_run_unquantized(experts))
