@@ -56,11 +56,3 @@ LAYOUTS = (
 )
 # What `save_pretrained` writes: a module's own parameters, where int32 holds the bits of float32 scales.
 OWN = {"e4m3": FP8._replace(dtypes=("U8",), scale_dtypes=("U8", "I32"), block=(TILE, TILE)), "e2m1": MXFP4}
-
-
-def as_e8m0(scales: Tensor) -> Tensor | None:
-    """The scales as bytes, or None unless all are powers of two."""
-    if not scales.is_floating_point():
-        return scales
-    bytes_ = scales.to(torch.float8_e8m0fnu)
-    return bytes_.view(torch.uint8) if torch.equal(bytes_.float(), scales) else None

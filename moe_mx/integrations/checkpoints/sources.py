@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from moe_mx.formats.codes import Codes
 from moe_mx.integrations.checkpoints import saved
-from moe_mx.integrations.checkpoints.layouts import GPT_OSS, as_e8m0
+from moe_mx.integrations.checkpoints.layouts import GPT_OSS
 from moe_mx.integrations.checkpoints.tensors import UNUSED, Stored
 from moe_mx.kernels.operands import TILE
 from moe_mx.nn.frozen import Frozen
@@ -107,7 +107,8 @@ class Source:
     def scales_dtype(self) -> torch.dtype:
         """Powers of two become bytes, which every kernel takes."""
         kept = (matrix.stored.scales(matrix.number) for matrix in self.matrices if matrix.format == "e4m3")
-        return torch.uint8 if all(as_e8m0(scales) is not None for scales in kept) else torch.float32
+        powers = all(torch.equal(scales.to(torch.float8_e8m0fnu).float(), scales) for scales in kept)
+        return torch.uint8 if powers else torch.float32
 
     def arrange(self, path: str, frozen: Frozen, name: str) -> None:
         """Sorts the pieces by expert, and checks that they are all there."""
