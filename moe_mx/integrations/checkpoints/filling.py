@@ -15,10 +15,11 @@ from moe_mx.integrations import quantizing
 from moe_mx.integrations.checkpoints.load_report import Reading
 from moe_mx.integrations.checkpoints.sources import Matrix, Source
 from moe_mx.kernels.formats import FORMATS
+from moe_mx.kernels.operands import ceil_div
 from moe_mx.nn.frozen import Frozen, freeze, make_trainable, parameters_of, projections
 from moe_mx.parallel.checkpoint.pieces import held
 
-# For each projection and expert that rounding changed: the values changed, and the squared norms of change and values.
+# By projection and expert: how many values rounding changed, and the squared norms of the change and of the values.
 Changes = dict[tuple[str, int], list[float]]
 
 
@@ -81,21 +82,29 @@ class Plan:
             make_trainable(module)
 
     def fill(self, module: nn.Module, rounding: str) -> Changes:
-        changes: dict[tuple[str, int], Tensor] = {}
+        changes: Changes = {}
         for name, source in self.sources.items():
             targets = stored_form(name, module.get_parameter(name).detach())
             if self.format and not self.frozen.trainable:
                 targets[f"{name}_scales"] = module.get_parameter(f"{name}_scales")
-            device = targets[name].device
-            for expert in sorted(set().union(*(_held_experts(key, target) for key, target in targets.items()))):
-                if self.format is None:
-                    contents = [self._floats(name, source.experts[expert], device)]
-                else:
-                    contents, changes[name, expert] = self._coded(name, source.experts[expert], device, rounding)
-                for (key, target), x in zip(targets.items(), contents, strict=True):
-                    write(key, target, x, expert)
-            source.pieces[0].stored.shards.release()
-        return {place: change.tolist() for place, change in changes.items()}
+            mine = sorted(set().union(*(_held_experts(key, target) for key, target in targets.items())))
+            # What has been read counts as memory until the files are unmapped, but opening them again takes time.
+            step = ceil_div(len(source.experts), 8)
+            for start in range(0, len(mine), step):
+                for expert in mine[start : start + step]:
+                    changes[name, expert] = self._fill_expert(name, expert, targets, rounding)
+                source.pieces[0].stored.shards.release()
+        return changes
+
+    def _fill_expert(self, name: str, expert: int, targets: dict[str, Tensor], rounding: str) -> list[float]:
+        parts, device = self.sources[name].experts[expert], targets[name].device
+        if self.format is None:
+            contents, change = [self._floats(name, parts, device)], torch.zeros(3)
+        else:
+            contents, change = self._coded(name, parts, device, rounding)
+        for (key, target), x in zip(targets.items(), contents, strict=True):
+            write(key, target, x, expert)
+        return change.tolist()
 
     def _floats(self, name: str, parts: list[Matrix], device: torch.device) -> Tensor:
         w = self.frozen.unpad(name, torch.cat([part.values(device) for part in parts], 1))
@@ -143,7 +152,8 @@ class Plan:
         published = dict.fromkeys(piece.stored.describe() for s in self.sources.values() for piece in s.pieces)
         values = sum(torch.Size(shape).numel() for shape in self.frozen.shapes.values())
         changed, error, norm = (sum(change[n] for _, change in sorted(changes.items())) for n in range(3))
-        return Reading(" and ".join(published), self.format or "floats", values, int(changed), error, norm)
+        held = "trainable e4m3" if self.frozen.trainable else self.format or "floats"
+        return Reading(" and ".join(published), held, values, int(changed), error, norm)
 
 
 def plan_for(

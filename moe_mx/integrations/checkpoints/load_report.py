@@ -10,7 +10,7 @@ class Reading(NamedTuple):
     """Of the experts of one layer, or of several."""
 
     published: str  # the layouts in the files
-    held: str  # "e4m3", "e2m1" or "floats"
+    held: str  # "e4m3", "trainable e4m3", "e2m1" or "floats"
     values: int
     changed: int  # the values that GEMMs do not read exactly as published
     squared_error: float
@@ -53,6 +53,6 @@ class LoadReport:
                 line += (
                     f": rounding changed {total.changed:,} of {total.values:,} values, and adds an error of "
                     f"{100 * total.error:.2g}% ({100 * max(r.error for r in readings):.2g}% in the worst layer)"
-                )
+                ) + " to the codes, whose remainders keep 8 more bits" * total.held.startswith("trainable")
             lines.append(line + ", exactly" * (not total.changed and total.held != "floats"))
         return "\n".join(lines) or "moe_mx: the experts are floats"

@@ -60,6 +60,11 @@ def save_pretrained(
     for name, apart in _names_apart(model):
         if name in state:
             state[apart], renamed = state.pop(name), True
+    if renamed and any(hasattr(x, "device_mesh") for x in state.values()):
+        raise ValueError(
+            "save_pretrained cannot write experts that are sharded over ranks: have every rank call "
+            "moe_mx.export_pretrained, or moe_mx.parallel.checkpoint.save to resume from"
+        )
     with _refused_by_transformers(model.config) if renamed else contextlib.nullcontext():
         return type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **options)
 

@@ -76,6 +76,18 @@ def test_experts_are_exact_or_rounded_once_and_the_rest_is_expanded(name, tmp_pa
         torch.testing.assert_close(floats.get_parameter(key).double(), wanted, rtol=2e-7, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:moe_mx")
+@pytest.mark.parametrize("name", ["block FP8", "MXFP8", "MXFP4 of DeepSeek", "NVFP4 of ModelOpt", "INT4"])
+def test_a_gpu_reads_the_same_bits(name, tmp_path):
+    qwen(tmp_path, {MATRICES: LAYOUTS[name].weight}, LAYOUTS[name].scheme)
+    for options in ({}, {"format": "e4m3", "trainable": True}):
+        model, on_cpu = (moe_mx.load_pretrained(tmp_path, device_map=d, **options) for d in ("cuda", "cpu"))
+        expected = on_cpu.state_dict()
+        assert all(x.is_cuda and torch.equal(x.cpu(), expected[key]) for key, x in model.state_dict().items())
+        assert model.moe_mx_load_report.error == pytest.approx(on_cpu.moe_mx_load_report.error, 1e-4)
+
+
 @pytest.mark.parametrize("name", [name for name, layout in LAYOUTS.items() if "config_groups" in layout.scheme])
 def test_compressed_tensors_reads_our_fixtures_as_we_mean_them(name):
     library = pytest.importorskip("compressed_tensors")

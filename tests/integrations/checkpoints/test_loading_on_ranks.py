@@ -132,6 +132,8 @@ def on_each_rank(folder):
     reads_and_holds_only_its_share(folder / "many", layouts[2], 1)
     reads_and_holds_only_its_share(folder / "many", layouts[4], 2, format="e4m3", trainable=True)
 
+    with pytest.raises(ValueError, match="have every rank call"):
+        moe_mx.load_pretrained(folder / "fp8", layout=layouts[4]).save_pretrained(folder / "saved")
     with pytest.raises(ValueError, match=r"experts\.3\.up_proj\.weight_scale_inv .* not finite"):
         moe_mx.load_pretrained(folder / "damaged", layout=layouts[4])
     with pytest.raises(ValueError, match="6 experts do not divide among 4 ranks"):
