@@ -116,8 +116,8 @@ class Layout:
         self._deal_experts(model, tied_ok=True)
         if self._expects_experts:
             self._refuse_without_experts(model)
-        under_fsdp = ((name, module) for name, module in model.named_modules() if isinstance(module, FSDPModule))
-        of_fsdp = [key for name, module in under_fsdp for key, _ in module.named_parameters(name)]
+        under_fsdp = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+        of_fsdp = {key for name in under_fsdp for key, _ in model.get_submodule(name).named_parameters(name)}
         sharded = {name: parameter for name, parameter in sharded_parameters(model).items() if name not in of_fsdp}
         hide_from_ddp(model, [*sharded, *of_fsdp])
         for replicas in (self.mesh[name] for name in self._replicas if self.mesh[name].size() > 1):

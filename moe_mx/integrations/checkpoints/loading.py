@@ -54,7 +54,7 @@ class Room:
 
 def _device_of(layout: Layout) -> torch.device:
     kind = layout.world.device_type
-    return torch.device(kind, None if kind == "cpu" else torch.accelerator.current_device_index())
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
 
 
 def _check_placement(options: dict[str, Any], layout: Layout | None) -> None:
@@ -140,7 +140,7 @@ def _load_the_rest(
 
     state |= {f"{path}.{name}": Room(torch.empty(0, dtype=torch.bfloat16)) for path, name in places}
     # transformers tells its own models from custom code by their module.
-    with_room = type(cls.__name__, (cls,), {"__init__": __init__, "__module__": cls.__module__})
+    with_room: Any = type(cls.__name__, (cls,), {"__init__": __init__, "__module__": cls.__module__})
     model, info = with_room.from_pretrained(
         None, config=config, state_dict=state, **options | {"output_loading_info": True}
     )
@@ -208,7 +208,7 @@ def load(source: str, format: str | None, trainable: bool, layout: Layout | None
     if not isinstance(layout, Layout | None):
         raise TypeError(f"layout is a {type(layout).__name__}, but must be a moe_mx.parallel.Layout")
     ours = options.pop("config") if isinstance(options.get("config"), Config) else None
-    group = layout and group_of(layout.world)
+    group = group_of(layout.world) if layout else None
 
     def on_all_ranks() -> contextlib.AbstractContextManager[None]:
         return together(ValueError, group) if layout else contextlib.nullcontext()

@@ -69,7 +69,7 @@ def with_lora(model):
 
 def trains_as_one_process(model, one, layout, how, tolerance):
     if how == "fully_shard":
-        for block in [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]:
+        for block in model.get_decoder().layers:
             layout.fully_shard(block)
     wrapped = getattr(layout, how)(model)
     tokens = torch.randint(1, 100, (4, 1, 16), generator=torch.Generator().manual_seed(2))
