@@ -231,7 +231,7 @@ def load(source: str, format: str | None, trainable: bool, layout: Layout | None
         if plan.format:
             measure_range(module)
 
-    if layout:
+    if layout and layout.world.size() == torch.distributed.get_world_size():  # else the experts have other replicas
         hide_from_ddp(model, [key for path in plans for key, _ in model.get_submodule(path).named_parameters(path)])
     model.name_or_path = model.config.name_or_path = source
     model._weight_conversions = None  # those that were used lack the experts'; this has it save by the family's own

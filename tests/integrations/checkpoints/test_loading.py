@@ -84,8 +84,8 @@ def test_floats_are_quantized_as_they_are_read_and_saved_as_codes(family, format
 
     loaded.save_pretrained(tmp_path / "codes")
     assert_same_state(moe_mx.load_pretrained(tmp_path / "codes"), model)
-    _, info = type(model).from_pretrained(tmp_path / "codes", output_loading_info=True)
-    assert sum("down_proj" in key for key in info["missing_keys"]) == 2  # and not read as weights
+    with pytest.raises(ValueError, match="transformers cannot read these experts"):
+        type(model).from_pretrained(tmp_path / "codes")
 
 
 def test_padded_experts_with_float_scales_are_saved_whole(tmp_path):
