@@ -214,7 +214,7 @@ def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: l
     if found:
         like = next(iter(found.values()))
         codes, scales, remainder = (local(found.get(part, x)).to(like.device).contiguous() for part, x in own.items())
-        if key + REMAINDER not in found:  # that of other codes must not take a zero's magnitude below zero
+        if key in found and key + REMAINDER not in found:  # a stale one must not make a zero's magnitude negative
             remainder = torch.where(codes & 0x7F == 0, remainder.clamp(min=0), remainder)
         joined = TrainableCodes(codes, remainder, _from_bits(scales), parameter.dtype)
         state[key] = spread_like(like, joined, parameter.shape)

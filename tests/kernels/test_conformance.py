@@ -112,5 +112,7 @@ def test_triton_kernels_pass_in_the_interpreter():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "cpu-triton"]
     env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run([*command, "tests/kernels"], cwd=ROOT, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "tests/kernels", "tests/optim/test_adafactor.py"], cwd=ROOT, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]

@@ -123,7 +123,8 @@ def test_copies_casts_and_files_keep_every_bit(device):
     assert_same(layer.state_dict().values(), state.values())
 
     for order in (1, -1):  # as from several files
-        loaded.reset_parameters()
+        for p in loaded.parameters():
+            p.detach().zero_()
         for key in list(state)[::order]:
             loaded.load_state_dict({key: state[key]}, strict=False)
         assert_same(map(loaded.state_dict().get, state), state.values())
