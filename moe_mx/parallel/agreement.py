@@ -50,6 +50,22 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> dict[int, T]:
     return dict(zip(dist.get_process_group_ranks(group or dist.group.WORLD), values, strict=True))
 
 
+def to_first(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    """All ranks' values on the group's first rank, and none on the others. Without a group, this rank is alone."""
+    values = [value] if group is None else [] if group.rank() else [value] * group.size()
+    if group is not None:
+        dist.gather_object(value, values or None, group=group, group_dst=0)
+    return values
+
+
+def from_first(values: list[T], group: dist.ProcessGroup | None) -> T:
+    """This rank's entry in the first rank's list."""
+    own: list[Any] = [values[0] if values else None]
+    if group is not None:
+        dist.scatter_object_list(own, values or None, group=group, group_src=0)
+    return own[0]
+
+
 @contextlib.contextmanager
 def together(kind: type[Exception], group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the body raises on any rank, the others raise `kind` with its message. The body runs no collective."""

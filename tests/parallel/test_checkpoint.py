@@ -18,7 +18,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import moe_mx
 from moe_mx.parallel import checkpoint
-from moe_mx.parallel.checkpoint import CheckpointError, storage
+from moe_mx.parallel.checkpoint import CheckpointError, planning, storage
 from tests.helpers import assert_same, devices
 
 
@@ -122,7 +122,7 @@ def test_format_version_1_stays_readable():
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_save_stopped_at_any_write_leaves_a_whole_checkpoint(tmp_path, saved, monkeypatch, failure):
-    monkeypatch.setattr(storage, "FILE_BYTES", 40_000)
+    monkeypatch.setattr(planning, "FILE_BYTES", 40_000)
     newer, optimizer = fresh()
     writes, fsync, found = [], os.fsync, []
 
@@ -300,7 +300,7 @@ def test_a_write_that_finds_no_room_names_the_cause_and_keeps_the_checkpoint(tmp
 
 
 def test_a_background_save_holds_the_state_at_its_call(tmp_path, saved, paused, monkeypatch):
-    monkeypatch.setattr(storage, "FILE_BYTES", 1)
+    monkeypatch.setattr(planning, "FILE_BYTES", 1)
     (reached, go), (model, optimizer), extra = paused, fresh(), {"steps": [2]}
     step(model, optimizer)
     saving = checkpoint.save(tmp_path, model, optimizer, extra, background=True)

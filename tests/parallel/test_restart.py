@@ -12,9 +12,9 @@ from tests.recipes.runs import ROOT, arguments, rows_of
 LOSES_A_RANK = """
 import itertools, os, pathlib, signal, sys, time
 from moe_mx.cli import main
-from moe_mx.parallel.checkpoint.storage import Writer
+from moe_mx.parallel.checkpoint import saving
 
-saves, write, mark = itertools.count(1), Writer.write_data, pathlib.Path(__file__).with_suffix(".died")
+saves, write, mark = itertools.count(1), saving.write_pieces, pathlib.Path(__file__).with_suffix(".died")
 first_attempt = not mark.exists()
 
 def write_and_stop(*args):
@@ -25,7 +25,7 @@ def write_and_stop(*args):
         os.kill(os.getpid(), signal.SIGKILL)
     return write(*args)
 
-Writer.write_data = write_and_stop
+saving.write_pieces = write_and_stop
 print("restarts:", os.environ["TORCHELASTIC_RESTART_COUNT"], "first:", first_attempt, flush=True)
 sys.exit(main())
 """

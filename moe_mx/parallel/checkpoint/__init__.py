@@ -3,26 +3,24 @@
 With a process group, every rank calls `save` and `load`, and an error on one is raised on all.
 """
 
-import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_mx.files import replacing
 from moe_mx.parallel.agreement import gather, host_group, is_distributed, together
 from moe_mx.parallel.checkpoint import background as in_background
-from moe_mx.parallel.checkpoint import optimizer_state, per_rank
+from moe_mx.parallel.checkpoint import optimizer_state, per_rank, saving
 from moe_mx.parallel.checkpoint.background import BackgroundSave
-from moe_mx.parallel.checkpoint.folder import Replacement, completed_shards, read_index
+from moe_mx.parallel.checkpoint.folder import completed_shards, read_index
 from moe_mx.parallel.checkpoint.index import INDEX, CheckpointError, Index
 from moe_mx.parallel.checkpoint.optimizer_state import Optimizers
 from moe_mx.parallel.checkpoint.pieces import (
@@ -35,8 +33,7 @@ from moe_mx.parallel.checkpoint.pieces import (
     plain_tensors,
     sample_weights,
 )
-from moe_mx.parallel.checkpoint.planners import LoadPieces, SavePieces
-from moe_mx.parallel.checkpoint.storage import Writer, check_files, read_pieces, write_file
+from moe_mx.parallel.checkpoint.storage import check_files, read_pieces, write_file
 
 __all__ = ["CheckpointError", "exists", "export", "load", "read_extra", "save"]
 
@@ -76,26 +73,11 @@ def save(
         state, settings = optimizer_state.flatten(optimizer_state.listed(optimizer), named)
         named = plain_tensors(named)
         tensors = _stored_names(named) | state
-        pieces, plain = _pieces(tensors), [name for name, x in tensors.items() if not isinstance(x, DTensor)]
-        if background:
-            pieces = {name: on_host(tensor) for name, tensor in pieces.items()}
+        plain = {name for name, x in tensors.items() if group is not None and not isinstance(x, DTensor)}
+        pieces = {name: on_host(tensor) if background else tensor for name, tensor in _pieces(tensors).items()}
         samples = sample_weights(named) if is_distributed() else {}
-        planner = SavePieces(pieces, _as_stored("optimizer", settings), samples)
-        writer = Writer(Replacement(Path(folder).absolute()), _as_stored("extra", dict(extra or {})))
-
-    def write() -> None:
-        try:
-            with _failing_as(f"cannot save to {folder}"):
-                if is_distributed():
-                    per_rank.rename_own(pieces, plain, group)
-                    dcp.save({}, storage_writer=writer, planner=planner, process_group=group)  # the planner has them
-                else:  # `dcp.save` would take these same steps, and warn that there is no process group.
-                    plans, metadata = planner.create_global_plan([planner.create_local_plan()])
-                    writer.finish(metadata, [writer.write_data(writer.prepare_global_plan(plans)[0], planner).wait()])
-        finally:
-            writer.replacement.close()
-            pieces.clear()
-
+        values = {"extra": _as_stored("extra", dict(extra or {})), "optimizer": _as_stored("optimizer", settings)}
+    write = functools.partial(saving.write, Path(folder).absolute(), pieces, plain, samples, values, group)
     if background:
         return in_background.start(write)
     write()
@@ -114,7 +96,7 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
         parts = plain_tensors(named)
         shapes = {name: list(held(name, tensor).shape) for name, tensor in parts.items()}
         sources = per_rank.use_own(index, _stored_names(parts), [MODEL + name for name in names_in_dicts(model)])
-    saved = {name.removeprefix(MODEL): list(t.size) for name, t in index.tensors.items() if name.startswith(MODEL)}
+    saved = {name.removeprefix(MODEL): list(t.shape) for name, t in index.tensors.items() if name.startswith(MODEL)}
     # Another pipeline stage may hold what this rank lacks.
     unclaimed = set.intersection(*gather(saved.keys() - shapes, group).values())
     unclaimed -= {name.removeprefix(MODEL) for name in per_rank.differing(index)}
@@ -122,9 +104,9 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
         _check_fit(shapes, {name: shape for name, shape in saved.items() if name in shapes or name in unclaimed}, index)
         prepared = [optimizer_state.prepare(each, named, index) for each in optimizers]
         check_files(index, *((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
-    with together(CheckpointError, group):
+    with saving.step(f"cannot load {folder}", group):
         tensors = _stored_names(parts) | {key: tensor for state, _ in prepared for key, tensor in state.items()}
-        _read(index, _pieces({sources.get(name, name): tensor for name, tensor in tensors.items()}))
+        read_pieces(index, _pieces({sources.get(name, name): tensor for name, tensor in tensors.items()}))
     for each, (_, restored) in zip(optimizers, prepared, strict=True):
         each.load_state_dict(restored)
     return index.extra
@@ -145,16 +127,13 @@ def export(folder: StrPath, file: StrPath) -> None:
     index, file = read_index(Path(folder)), Path(file)
     check_files(index)
     named = {
-        name.removeprefix(MODEL): torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+        name.removeprefix(MODEL): torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         for name, stored in index.tensors.items()
         if name.startswith(MODEL)
     }
-    _read(index, _pieces(_stored_names(named)))
-    try:
-        with replacing(file) as draft:
-            write_file(draft, named, {"format": "pt"})
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot write {file}: {error}") from error
+    with saving.step(f"cannot write {file}", None), replacing(file) as draft:
+        read_pieces(index, _pieces(_stored_names(named)))
+        write_file(draft, named, {"format": "pt"})
 
 
 def _as_stored(name: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -180,22 +159,3 @@ def _check_fit(ours: dict[str, list[int]], saved: dict[str, list[int]], index: I
             f"{index.folder} is of another model: {name} is {saved.get(name, 'missing')} there "
             f"and {ours.get(name, 'missing')} here{more}"
         )
-
-
-def _read(index: Index, pieces: dict[str, Held]) -> None:
-    planner = LoadPieces(pieces, index.tensors)
-    with _failing_as(f"cannot load {index.folder}"), torch.no_grad():
-        read_pieces(index, planner)
-
-
-@contextlib.contextmanager
-def _failing_as(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except dcp.CheckpointException as failed:  # not an Exception, and it wraps KeyboardInterrupt too
-        rank, (error, _) = min(failed.failures.items())
-        if not isinstance(error, Exception):
-            raise error from None
-        raise CheckpointError(f"{failure} (on rank {rank}): {error}") from error
-    except Exception as error:
-        raise CheckpointError(f"{failure}: {error}") from error

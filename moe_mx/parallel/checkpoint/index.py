@@ -8,11 +8,9 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import ChunkStorageMetadata, TensorStorageMetadata
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 FORMAT, VERSION = "moe_mx.checkpoint", 2
 INDEX = "index.json"
@@ -21,6 +19,27 @@ SHARDS = r"shards-[0-9a-f]{32}"
 
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be written, cannot be read, or does not fit the model."""
+
+
+class Piece(NamedTuple):
+    file: str
+    offsets: torch.Size
+    shape: torch.Size
+
+
+class Stored(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    pieces: list[Piece]
+
+
+def check_cover(name: str, tensor: Stored) -> None:
+    for _, offsets, shape in tensor.pieces:
+        if not all(0 <= at <= at + size <= end for at, size, end in zip(offsets, shape, tensor.shape, strict=True)):
+            raise ValueError(f"a piece of {name} lies outside it")
+    sizes = {piece.offsets: math.prod(piece.shape) for piece in tensor.pieces}
+    if len(sizes) != len(tensor.pieces) or sum(sizes.values()) != math.prod(tensor.shape):
+        raise ValueError(f"the pieces of {name} do not cover it")
 
 
 def file_checksum(path: Path) -> str:
@@ -32,21 +51,11 @@ def _checksum(contents: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
 
-def index_text(
-    shards: str,
-    values: dict[str, Any],
-    tensors: dict[str, TensorStorageMetadata],
-    files: dict[MetadataIndex, str],
-    checksums: dict[str, str],
-) -> str:
-    entries = {}
-    for name, stored in tensors.items():
-        pieces = [
-            {"file": files[MetadataIndex(name, chunk.offsets)], "offsets": chunk.offsets, "shape": chunk.sizes}
-            for chunk in stored.chunks
-        ]
-        dtype = str(stored.properties.dtype).removeprefix("torch.")
-        entries[name] = {"dtype": dtype, "shape": stored.size, "pieces": pieces}
+def index_text(shards: str, values: dict[str, Any], tensors: dict[str, Stored], checksums: dict[str, str]) -> str:
+    entries = {
+        name: {"dtype": str(dtype).removeprefix("torch."), "shape": shape, "pieces": [p._asdict() for p in pieces]}
+        for name, (dtype, shape, pieces) in tensors.items()
+    }
     contents = {"format": FORMAT, "version": VERSION, "shards": shards, "values": values, "tensors": entries}
     # The checksum is of what a reader gets, and JSON turns every key into a string.
     contents = json.loads(json.dumps(contents | {"files": checksums}))
@@ -58,8 +67,7 @@ class Index:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.tensors: dict[str, TensorStorageMetadata] = {}
-        self.files: dict[MetadataIndex, str] = {}
+        self.tensors: dict[str, Stored] = {}
         path = folder / INDEX
         try:
             self._read(json.loads(path.read_bytes()))
@@ -81,7 +89,7 @@ class Index:
         self.optimizer: dict[str, Any] = dict(index["values"]["optimizer"])
         for name, entry in index["tensors"].items():
             self._add(name, entry)
-        self.checksums: dict[str, str | None] = dict.fromkeys(self.files.values())
+        self.checksums: dict[str, str | None] = {p.file: None for t in self.tensors.values() for p in t.pieces}
         if index["version"] == 1 and "sha256" not in index:
             for entry in self.optimizer.get("parameters", {}).values():
                 entry["type"] = self.optimizer["type"]
@@ -91,19 +99,14 @@ class Index:
             raise ValueError("it does not match its checksum")
 
     def _add(self, name: str, entry: dict[str, Any]) -> None:
-        dtype, shape, chunks = vars(torch).get(entry["dtype"]), torch.Size(entry["shape"]), []
-        if not isinstance(dtype, torch.dtype):
+        if not isinstance(dtype := vars(torch).get(entry["dtype"]), torch.dtype):
             raise ValueError(f"{name} has the unknown dtype {entry['dtype']!r}")
-        for piece in entry["pieces"]:
-            chunk = ChunkStorageMetadata(torch.Size(piece["offsets"]), torch.Size(piece["shape"]))
-            spans = zip(chunk.offsets, chunk.sizes, shape, strict=True)
-            if not all(0 <= start <= start + size <= end for start, size, end in spans):
-                raise ValueError(f"a piece of {name} lies outside it")
-            self.files[MetadataIndex(name, chunk.offsets)] = _matching(r"\d+-\d+\.safetensors", piece["file"])
-            chunks.append(chunk)
-        if sum({chunk.offsets: math.prod(chunk.sizes) for chunk in chunks}.values()) != math.prod(shape):
-            raise ValueError(f"the pieces of {name} do not cover it")
-        self.tensors[name] = TensorStorageMetadata(TensorProperties(dtype), shape, chunks)
+        pieces = [
+            Piece(_matching(r"\d+-\d+\.safetensors", p["file"]), torch.Size(p["offsets"]), torch.Size(p["shape"]))
+            for p in entry["pieces"]
+        ]
+        self.tensors[name] = Stored(dtype, torch.Size(entry["shape"]), pieces)
+        check_cover(name, self.tensors[name])
 
 
 def _matching(pattern: str, name: str) -> str:

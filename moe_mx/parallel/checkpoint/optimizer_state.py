@@ -110,7 +110,7 @@ def prepare(
         state = dict(entry["values"])
         for field in entry["tensors"]:
             key = _key(name, field)
-            shape, dtype = index.tensors[key].size, index.tensors[key].properties.dtype
+            dtype, shape, _ = index.tensors[key]
             own = optimizer.state.get(parameter, {}).get(field)
             like = own if isinstance(own, DTensor) else parameter
             sharded_alike = shape == held(name, like).shape and field != "step"

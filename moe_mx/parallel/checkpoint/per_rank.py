@@ -5,33 +5,18 @@ The first rank that holds one stores it under its name. Each rank whose value is
 
 import re
 import warnings
-import zlib
 from collections.abc import Collection
 
-import torch
 import torch.distributed as dist
 
-from moe_mx.parallel.agreement import gather, is_distributed
+from moe_mx.parallel.agreement import is_distributed
 from moe_mx.parallel.checkpoint.index import CheckpointError, Index
-from moe_mx.parallel.checkpoint.pieces import Held
 
 OWN = re.compile(r"rank(?P<rank>\d+)of(?P<ranks>\d+)/(?P<name>.+)")
 
 
-def _fingerprint(tensor: Held) -> tuple[object, ...]:
-    (whole,) = tensor.pieces.values()
-    host = torch.empty(whole.numel(), dtype=whole.dtype, device="cpu")
-    host.view(whole.shape).copy_(whole)
-    return whole.shape, whole.dtype, zlib.crc32(host.view(torch.uint8).numpy().data) if host.numel() else 0
-
-
-def rename_own(pieces: dict[str, Held], plain: Collection[str], group: dist.ProcessGroup | None) -> None:
-    """Every rank calls it. plain: the names of the tensors that are no DTensors."""
-    mine = {name: _fingerprint(pieces[name]) for name in plain}
-    everyone = gather(mine, group).values()
-    for name, fingerprint in mine.items():
-        if fingerprint != next(theirs[name] for theirs in everyone if name in theirs):
-            pieces[f"rank{dist.get_rank()}of{len(everyone)}/{name}"] = pieces.pop(name)
+def own_name(name: str, rank: int, ranks: int) -> str:
+    return f"rank{rank}of{ranks}/{name}"
 
 
 def differing(index: Index) -> set[str]:

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.usefixtures("no_plot")
 DIES_IN_MID_SAVE = """
 import itertools, os, signal, sys
 from moe_mx.cli import main
-from moe_mx.parallel.checkpoint.storage import Writer
+from moe_mx.parallel.checkpoint import saving
 
-saves, write = itertools.count(1), Writer.write_data
+saves, write = itertools.count(1), saving.write_pieces
 
 def write_and_die(*args):
     result = write(*args)
@@ -22,7 +22,7 @@ def write_and_die(*args):
         os.kill(os.getpid(), signal.SIGKILL)
     return result
 
-Writer.write_data = write_and_die
+saving.write_pieces = write_and_die
 sys.exit(main())
 """
 
