@@ -169,6 +169,11 @@ class Stream:
             # transformers would save it as the model has it, and tell the two apart by shape. vLLM always transposes.
             yield names.flipped, stacks.pop().mT.contiguous()
         else:
+            if names and names.flipped:
+                self.report.warn(
+                    f"{projection.key} has square matrices, which transformers and vLLM read in opposite ways. They "
+                    "are written for transformers: to serve them with vLLM, pass format='mxfp8'"
+                )
             state[projection.key] = stacks[0]
 
     def _floats(self, layer: Layer) -> dict[str, Tensor]:

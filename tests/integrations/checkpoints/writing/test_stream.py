@@ -79,6 +79,9 @@ def test_qwen3_vl_leaves_transposed_as_it_is_published_and_as_vllm_reads_it(tmp_
     key = "model.language_model.layers.0.mlp.experts.gate_up_proj"
     assert torch.equal(read(tmp_path)[key], model.get_parameter(key).mT)
     assert torch.equal(experts_of(plain(tmp_path, type(model))), experts_of(model))
+    config.text_config.moe_intermediate_size = 64
+    with pytest.warns(match="gate_up_proj has square matrices"):
+        list(moe_mx.export_tensors(type(model)(config), "bf16"))
 
 
 def test_bad_arguments_are_refused_by_the_call_itself():
