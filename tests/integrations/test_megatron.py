@@ -25,8 +25,8 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, build_modul
 from megatron.core.transformer.mlp import MLP  # noqa: E402
 from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP  # noqa: E402
 
-from moe_mx.integrations import megatron_settings  # noqa: E402
 from moe_mx.integrations.megatron import Experts  # noqa: E402
+from moe_mx.integrations.megatron import settings as megatron_settings  # noqa: E402
 
 VARIANTS = {
     "swiglu": {},
