@@ -56,7 +56,8 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
     ops.to_blocked(scales[None], "cuda")
     for stored in (torch.uint8, torch.bfloat16):
         ops.update_tiles(
-            **tree_map_only(torch.Tensor, lambda x: x.to(device), problems.update_tiles(stored)), backend="cuda"
+            **tree_map_only(torch.Tensor, lambda x: x.to(device), problems.update_tiles(stored)),
+            backend="cuda.update_tiles",
         )
     ops.to_blocked_groups(scales, groups, 0, "cuda")
     ops.to_blocked_groups(scales.T, groups, 1, "cuda")
