@@ -27,7 +27,8 @@ def missing() -> str | None:
 
 
 def register(op: str, priority: int = 10, archs: tuple[str, ...] = ARCHS, **fields: Any) -> Callable[[F], F]:
-    return registry.register(op, "triton", priority, archs=archs, missing=missing, **{"proven": PROVEN} | fields)
+    fields.setdefault("proven", PROVEN)
+    return registry.register(op, "triton", priority, archs=archs, missing=missing, **fields)
 
 
 @functools.cache
