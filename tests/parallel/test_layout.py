@@ -123,6 +123,7 @@ def test_training_follows_one_rank(ranks, data, ep):
     groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, 3e-3, **{"fused" if data == "fsdp" else "foreach": True})
     alone = torch.optim.AdamW(reference.parameters(), 3e-3)
+    parallel.pool_balance(reference, alone=True)
     losses = [(train_step(model, optimizer, 0), train_step(reference, alone, 0, alone=True)) for _ in range(4)]
     assert all(ours == pytest.approx(theirs, rel=1e-3) for ours, theirs in losses), losses
     assert losses[-1][0] < 0.95 * losses[0][0]
