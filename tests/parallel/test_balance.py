@@ -19,6 +19,7 @@ def test_a_step_on_two_ranks_balances_like_one(compiled):
     options = {"balance": "loss", "balance_rate": 1.0, "balance_over": "step"}
     alone, *_ = moe_problem(1, "cpu", dtype=torch.float32, **options)
     parallel.pool_balance(layer := copy.deepcopy(alone))
+    parallel.pool_balance(alone, alone=True)
     forward = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     mine = my_rows([30, 10])
     for x in torch.randn(2, 40, 64) + torch.randn(2, 1, 64):
