@@ -2,6 +2,8 @@
 
 import ast
 import importlib.util
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,3 +74,16 @@ def test_imports_run_one_way_and_name_no_back_end():
 )
 def test_each_way_to_break_the_rule_is_seen(source):
     assert len(list(faults("moe_mx.parallel.forward", source))) == 1
+
+
+def test_importing_changes_nothing_else_in_the_process():
+    script = """
+import csv, os, warnings, torch
+def state():
+    hooks = {name: len(x) for name, x in vars(torch.nn.modules.module).items() if name.endswith("_hooks")}
+    return hooks, list(warnings.filters), csv.field_size_limit(), dict(os.environ), torch.get_rng_state().tolist()
+before = state()
+import moe_mx
+assert state() == before and len(before[0]) > 3
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
