@@ -23,7 +23,7 @@ def is_transposed(w: Tensor) -> bool:
 
 def is_ready(w: StoredWeights) -> bool:
     """Whether the tensor cores can read the weights as they are."""
-    return w.scales is not None and not is_transposed(w.values)
+    return w.scales is not None and not w.packed and not is_transposed(w.values)
 
 
 def _addressable(w: Tensor, out: Tensor) -> bool:
@@ -38,7 +38,8 @@ def _addressable(w: Tensor, out: Tensor) -> bool:
 def traits_of(w: StoredWeights, groups: Groups, out: Tensor) -> tuple[str, ...]:
     shallow = w.values.element_size() == 2 and w.values.shape[2] <= SHALLOW
     most = MOST_ROWS_IF_READY if is_ready(w) else MOST_ROWS_IF_SHALLOW if shallow else MOST_ROWS
-    holds = {ADDRESSABLE: _addressable(w.values, out), FEW_ROWS: groups.rows <= most * groups.num_groups}
+    addressable = _addressable(w.values, out) and w.packed in (None, 1 if is_transposed(w.values) else 2)
+    holds = {ADDRESSABLE: addressable, FEW_ROWS: groups.rows <= most * groups.num_groups}
     return tuple(trait for trait, true in holds.items() if true)
 
 

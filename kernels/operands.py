@@ -133,10 +133,19 @@ class Operand(NamedTuple):
 
 
 class StoredWeights(NamedTuple):
-    """Weights [E, rows, depth] as their owner keeps them: floats, or e4m3 codes with one scale for each tile."""
+    """Weights [E, rows, depth] as their owner keeps them: floats, e4m3 codes with one scale for each tile, or MXFP4.
+
+    MXFP4 has two codes a byte and an e8m0 scale for every 32 along the dimension `packed`. It is multiplied as the
+    e4m3 that `ops.widen` makes of it.
+    """
 
     values: Tensor  # any strides: floats, or uint8 codes if `scales` is given
-    scales: Tensor | None = None  # [E, row tiles, depth tiles], any strides: uint8 e8m0, or any float32
+    scales: Tensor | None = None  # any strides; for e4m3 [E, row tiles, depth tiles]: uint8 e8m0, or any float32
+    packed: int | None = None  # 1 or 2 for MXFP4
+
+    def transposed(self) -> "StoredWeights":
+        packed = self.packed and 3 - self.packed
+        return StoredWeights(self.values.mT, None if self.scales is None else self.scales.mT, packed)
 
 
 class Routing(NamedTuple):

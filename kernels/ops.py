@@ -21,7 +21,7 @@ from moe_mx.kernels.operands import (
     StoredWeights,
     Tokens,
 )
-from moe_mx.kernels.registry import SHARED, Request, arch_of, dispatch
+from moe_mx.kernels.registry import MXFP4, SHARED, Request, arch_of, dispatch
 from moe_mx.kernels.updates import Rates, Trained
 
 FORMAT_OF = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -33,7 +33,7 @@ POWERS_OF_TWO = "weights' scales that are powers of two"
 FLOAT_SCALES = "weights' scales in float32"
 SWIGLU_IN_TILES = "plain SwiGLU on 16-bit halves whose width is a multiple of 128, with a scale for each row"
 TRAITS: tuple[str, ...] = (SHARED, WIDTH_OF_8, RCEIL_OR_FLOOR, PLAIN_BF16, POWERS_OF_TWO, FLOAT_SCALES, SWIGLU_IN_TILES)
-TRAITS += (ALIGNED_ROWS, *costs.TRAITS, *matrices.TRAITS)
+TRAITS += (MXFP4, ALIGNED_ROWS, *costs.TRAITS, *matrices.TRAITS)
 
 
 def _request(op: str, on: Tensor, backend: str, *formats: str, traits: tuple[str, ...] = ()) -> Request:
@@ -47,8 +47,8 @@ def _product(op: str, a: Operand, b: Operand, backend: str, *traits: str) -> Req
 
 def _on_weights(op: str, a: Operand, w: StoredWeights, groups: Groups, out: Tensor, backend: str) -> Request:
     kind = FLOAT_SCALES if w.scales is not None and w.scales.dtype == torch.float32 else POWERS_OF_TWO
-    traits = (kind, *[SHARED] * (a.region is not Region.BLOCK), *costs.traits_of(w, groups, out))
-    return _request(op, out, backend, FORMAT_OF.get(w.values.dtype, "e4m3"), traits=traits)
+    traits = (MXFP4 if w.packed else kind, *[SHARED] * (a.region is not Region.BLOCK), *costs.traits_of(w, groups, out))
+    return _request(op, out, backend, "e2m1" if w.packed else FORMAT_OF.get(w.values.dtype, "e4m3"), traits=traits)
 
 
 def _activation(op: str, h: Tensor, activation: Activation, backend: str) -> Request:

@@ -140,11 +140,15 @@ def weights_gemm(
     transposed: bool = False,
     rounding: str = "rceil",
     depth: int = 672,
+    packed: bool = False,
     **options: Any,
 ) -> Arguments:
-    """The weights are floats of the dtype `stored`, or else codes with scales of the dtype `scales`."""
+    """The weights are floats of the dtype `stored`, codes with scales of the dtype `scales`, or `packed` as MXFP4."""
     args = grouped_gemm(depth=depth, **options)
     values, tile_scales = random(*args.pop("b").codes.shape[:2], depth, dtype=stored), None
+    if packed:
+        w = StoredWeights(*reference.quantize(values.mT if transposed else values, Region.BLOCK, "rceil", "e2m1"), 2)
+        return args | {"w": w.transposed() if transposed else w, "rounding": rounding}
     if scales:
         values, block_scales = reference.quantize(values, Region.TILE, "rceil")
         tile_scales = block_scales[:, ::TILE, :: TILE // BLOCK]
@@ -357,6 +361,7 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
         weights_gemm,
         partial(weights_gemm, scales=torch.float32, transposed=True),
         partial(weights_gemm, scales=torch.uint8, transposed=True),
+        partial(weights_gemm, packed=True),
     ],
     "widen": [widen],
     "to_rank": [to_rank, partial(to_rank, Region.BLOCK)],

@@ -21,6 +21,7 @@ Program = Callable[[tuple[int, ...], int, int], None]  # takes the buffers' addr
 BACKEND_MODULES = tuple(f"moe_mx.kernels.{name}" for name in ("reference", "triton", "aten", "dense_mx", "cuda"))
 
 SHARED = "shared scales"  # a trait: A has one scale a row and B one a tile, for every 128 of depth
+MXFP4 = "weights in MXFP4"  # a trait that only glue, and a kernel that needs it, can be trusted to read
 GLUE = "glue"  # a tag: it only moves data or calls other operations, so torch's serves a forced back end too
 DRY_RUN = "dry run"
 
@@ -84,6 +85,8 @@ class Kernel:
             return f"takes {', '.join(self.formats)}, not {', '.join(request.formats)}"
         if lacking := [trait for trait in self.needs if trait not in request.traits]:
             return f"needs {' and '.join(lacking)}"
+        if MXFP4 in request.traits and MXFP4 not in self.needs and GLUE not in self.tags:
+            return f"does not take {MXFP4}"
         users = (kernel for kernel in list(_kernels.values()) if kernel.op in self.fuses and kernel.backend == "user")
         if request.backend == "auto" and (bypassed := next(users, None)):
             return f"would bypass {bypassed.name}"

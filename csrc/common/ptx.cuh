@@ -40,6 +40,13 @@ DEVICE u32 e4m3_to_fp16_pair(u16 codes) {
   return pair;
 }
 
+// Each of the four low nibbles picks a byte of `low` and `high`. With its top bit set, it spreads that byte's sign.
+DEVICE u32 permute(u32 low, u32 high, u32 nibbles) {
+  u32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(nibbles));
+  return word;
+}
+
 // For each T in two words, the larger magnitude under an arbitrary sign. NaN wins.
 template <class T = bf16>
 DEVICE u32 larger_magnitudes(u32 a, u32 b) {
@@ -113,6 +120,12 @@ DEVICE u32 dynamic_shared_memory() {
 DEVICE u32 load_shared_byte(u32 address) {
   u32 v;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+  return v;
+}
+
+DEVICE u32 load_shared_half(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
   return v;
 }
 

@@ -13,6 +13,7 @@ using i64 = long long;
 struct bf16 { u16 bits; };
 struct fp16 { u16 bits; };
 struct e4m3 { u8 bits; };
+struct e2m1 { u8 pair; };
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;

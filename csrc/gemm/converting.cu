@@ -2,9 +2,10 @@
 //
 // It computes the transposed product, so that the weights are the tensor cores' register operand and the tokens come
 // from shared memory. A persistent block takes 128 columns by a pass of up to five slabs of one group's rows.
-// One warp loads, and two find each weight tile's scale and multiply it with each token's. Two warpgroups encode 64
-// columns of the weights each, multiply them by every slab, and add the scaled products up in fp32.
+// One warp loads, and two find each weight tile's scale and multiply it with each token's. Two warpgroups encode or
+// decode 64 columns each, multiply them by every slab, and add the scaled products up in fp32.
 #include "gemm/converting_store.cuh"
+#include "gemm/decode.cuh"
 #include "gemm/queue.cuh"
 
 constexpr int BLOCKS = 2;  // of a cluster, which share the loads of tokens
@@ -31,19 +32,23 @@ struct Turn {
 // a warp lets go of a stage only after it has finished the step before.
 template <class W>
 struct Rings {
-  static constexpr int STAGES = sizeof(W) == 4 ? 2 : sizeof(W) == 2 ? 3 : 4, SHEETS = STAGES + 1;
-  static constexpr int WEIGHT_BYTES = sizeof(W) * TILE_BYTES, SCALE_BYTES = (MOST_SLABS / 2 + 1) * TILE_SCALES;
+  static constexpr bool PACKED = same<W, e2m1>;
+  static constexpr int STAGES = PACKED ? 6 : sizeof(W) == 4 ? 2 : sizeof(W) == 2 ? 3 : 4, SHEETS = STAGES + 1;
+  static constexpr int WEIGHT_BYTES = PACKED ? TILE_BYTES / 2 : sizeof(W) * TILE_BYTES;
+  static constexpr int DROP_BYTES = PACKED * TILE_SCALES, SCALE_BYTES = (MOST_SLABS / 2 + 1) * TILE_SCALES + DROP_BYTES;
   static constexpr int SHEET_BYTES = 16 + MOST_SLABS * SLAB * 4;
 
-  static constexpr int STAGING = STAGES * WEIGHT_BYTES, TOKENS = STAGING + 2 * STAGING_BYTES;
-  static constexpr int SMALL_BYTES = STAGES * (SCALE_BYTES + 32) + SHEETS * SHEET_BYTES + Passes::BYTES;
+  static constexpr int STAGING = STAGES * WEIGHT_BYTES, WIDENED = STAGING + 2 * STAGING_BYTES;
+  static constexpr int TOKENS = WIDENED + PACKED * MATH_WARPS * WIDENED_BYTES;
+  static constexpr int TAIL = Passes::BYTES + PACKED * TABLES_BYTES;
+  static constexpr int SMALL_BYTES = STAGES * (SCALE_BYTES + 32) + SHEETS * SHEET_BYTES + TAIL;
   static constexpr int SLOTS = (SHARED_BYTES - TOKENS - SMALL_BYTES) / (SLAB_BYTES + 16);
   static constexpr int SCALES = TOKENS + SLOTS * SLAB_BYTES, FACTORS = SCALES + STAGES * SCALE_BYTES;
   static constexpr int STAGE_BARRIERS = FACTORS + SHEETS * SHEET_BYTES, SLOT_BARRIERS = STAGE_BARRIERS + STAGES * 32;
   static constexpr int QUEUE = SLOT_BARRIERS + SLOTS * 16;
   static_assert(SLOTS > MOST_SLABS, "a step's tokens must load while the last step's are multiplied");
   static_assert(STAGING % SWIZZLE_BYTES == 0 && TOKENS % SWIZZLE_BYTES == 0, "boxes start where swizzles do");
-  static_assert(QUEUE % 16 == 0 && QUEUE + Passes::BYTES <= SHARED_BYTES);
+  static_assert(QUEUE % 16 == 0 && QUEUE + TAIL <= SHARED_BYTES);
 
   u32 base;
   Turn<STAGES> stage;
@@ -52,6 +57,7 @@ struct Rings {
 
   DEVICE u32 weights() const { return base + stage.index * WEIGHT_BYTES; }
   DEVICE u32 token_scales() const { return base + SCALES + stage.index * SCALE_BYTES; }
+  DEVICE u32 drops() const { return token_scales() + SCALE_BYTES - DROP_BYTES; }
   DEVICE u32 stage_loaded() const { return base + STAGE_BARRIERS + stage.index * 32; }
   DEVICE u32 stage_scaled() const { return stage_loaded() + 8; }
   DEVICE u32 stage_empty() const { return stage_loaded() + 16; }
@@ -71,6 +77,8 @@ struct Rings {
   DEVICE bool owns_slot() const { return slot_owner() == blockIdx.x % BLOCKS; }
 
   DEVICE u32 staging(int warp) const { return base + STAGING + warp / 4 * STAGING_BYTES; }
+  DEVICE u32 widened(int warp) const { return base + WIDENED + warp * WIDENED_BYTES; }
+  DEVICE u32 tables() const { return base + QUEUE + Passes::BYTES; }
 
   DEVICE void init() const {
     Rings each{base};
@@ -86,9 +94,21 @@ struct Rings {
   }
 };
 
-template <class W, bool TRANSPOSED>
-DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const TensorMap& x, const TensorMap& w,
-                      const u8* x_scales, const Pass& pass, int steps) {
+template <class Out>
+struct ConvertingArgs {
+  TensorMap x, w, out_map;
+  const u8 *x_scales, *drops;  // the drops of e2m1 are laid out as its `stored` scales, with 512 in place of each
+  TileScales stored;
+  Groups groups;
+  const float* bias;
+  Out* out;
+  int m, n, steps, most_slabs, rceil;
+};
+
+template <class W, bool TRANSPOSED, class Out>
+DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const ConvertingArgs<Out>& args, const Pass& pass) {
+  const int steps = args.steps;
+  const i64 first_tile = args.stored.place(pass.group, min(pass.column, args.n - 1), 0);
   const int slabs = ceil_div(pass.rows, SLAB), chunks = (pass.slab % 2 + slabs + 1) / 2;
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step, rings.stage.advance()) {
     if (step == max(0, steps - Passes::NOTICE / 2)) passes.ask_for_next();
@@ -96,13 +116,16 @@ DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const TensorMap& x,
     __syncwarp();
     if (elect_one()) {
       const int along = TRANSPOSED ? pass.column : step * TILE, down = TRANSPOSED ? step * TILE : pass.column;
-      barrier_arrive_expecting(rings.stage_loaded(), rings.WEIGHT_BYTES + chunks * TILE_SCALES);
+      barrier_arrive_expecting(rings.stage_loaded(), rings.WEIGHT_BYTES + rings.DROP_BYTES + chunks * TILE_SCALES);
       UNROLL for (int box = 0; box < sizeof(W); ++box)
-        load_box(rings.weights() + box * TILE_BYTES, w, along * sizeof(W) + box * 128, down, pass.group,
-                 rings.stage_loaded());
+        load_box(rings.weights() + box * TILE_BYTES, args.w, rings.PACKED ? along / 2 : along * sizeof(W) + box * 128,
+                 down, pass.group, rings.stage_loaded());
+      if constexpr (Rings<W>::PACKED)
+        load_bytes(rings.drops(), args.drops + (first_tile + step * args.stored.step_stride) * TILE_SCALES, TILE_SCALES,
+                   rings.stage_loaded());
       _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; ++chunk)
         load_bytes(rings.token_scales() + chunk * TILE_SCALES,
-                   x_scales + u64(u32((pass.slab / 2 + chunk) * steps + step)) * TILE_SCALES, TILE_SCALES,
+                   args.x_scales + u64(u32((pass.slab / 2 + chunk) * steps + step)) * TILE_SCALES, TILE_SCALES,
                    rings.stage_loaded());
     }
     _Pragma("unroll 1") for (int slab = 0; slab < slabs; ++slab, rings.slot.advance()) {
@@ -112,7 +135,8 @@ DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const TensorMap& x,
       if (lane < BLOCKS) barrier_arrive_expecting_in_block(rings.slot_loaded(), SLAB_BYTES, lane);
       __syncwarp();
       if (elect_one())
-        load_box_to_cluster<BLOCKS>(rings.tokens(), x, step * TILE, pass.row + slab * SLAB, 0, rings.slot_loaded());
+        load_box_to_cluster<BLOCKS>(rings.tokens(), args.x, step * TILE, pass.row + slab * SLAB, 0,
+                                    rings.slot_loaded());
     }
   }
 }
@@ -138,13 +162,13 @@ DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pa
   const u32 thread = threadIdx.x % SLAB, lane = threadIdx.x % 32;
   float coming = 0;
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step, rings.stage.advance(), rings.sheet.advance()) {
-    if (same<W, e4m3> && step % 32 == 0 && step + lane < steps && pass.column < n) {
+    if (sizeof(W) == 1 && step % 32 == 0 && step + lane < steps && pass.column < n) {
       const i64 place = stored.place(pass.group, pass.column, step + lane);
       coming = stored.bytes ? finite_scale(__ldg(stored.bytes + place)) : __ldg(stored.floats + place);
     }
     barrier_wait(rings.stage_loaded(), rings.stage.parity);
     float scale, inverse = 0;
-    if constexpr (same<W, e4m3>) {
+    if constexpr (sizeof(W) == 1) {
       scale = __shfl_sync(ALL_LANES, coming, step % 32);
     } else {
       store_shared_word(rings.amaxes() + thread / 32 * 4, amax_of_share<W>(rings.weights(), thread));
@@ -207,12 +231,18 @@ DEVICE void multiply(Rings<W>& rings, int warp, int steps, const float (&bias)[2
     const uint2 header = load_shared_pair(rings.header());
     const float first = __uint_as_float(header.y);
     u32 a[4][4];
-    const Boxes boxes{rings.weights(), rings.weights() + 2 * TILE_BYTES};
-    Fragment<W, TRANSPOSED> fragments[4];
-    constexpr int AHEAD = sizeof(W) == 4 ? 1 : 4;  // as many as there are registers for
-    UNROLL for (int k = -AHEAD; k < 4; ++k) {
-      if (k >= 0) fragments[k].to_codes(a[k], __uint_as_float(header.x));
-      if (k + AHEAD < 4) fragments[k + AHEAD].read(boxes, k + AHEAD, warp);
+    if constexpr (Rings<W>::PACKED) {
+      const PackedTile tile{rings.weights(), rings.drops(), rings.tables()};
+      if constexpr (TRANSPOSED) tile.decode_transposed(a, warp, rings.widened(warp));
+      else tile.decode(a, warp);
+    } else {
+      const Boxes boxes{rings.weights(), rings.weights() + 2 * TILE_BYTES};
+      Fragment<W, TRANSPOSED> fragments[4];
+      constexpr int AHEAD = sizeof(W) == 4 ? 1 : 4;  // as many as there are registers for
+      UNROLL for (int k = -AHEAD; k < 4; ++k) {
+        if (k >= 0) fragments[k].to_codes(a[k], __uint_as_float(header.x));
+        if (k + AHEAD < 4) fragments[k + AHEAD].read(boxes, k + AHEAD, warp);
+      }
     }
     pin(a);
     if (__all_sync(ALL_LANES, first == 1)) multiply_step<SLABS, false>(rings, a, first, sum);
@@ -231,17 +261,6 @@ DEVICE void multiply_rows(int rows, Rings<W>& rings, int warp, int steps, const 
   multiply<SLABS, W, TRANSPOSED>(rings, warp, steps, bias, sum);
 }
 
-template <class Out>
-struct ConvertingArgs {
-  TensorMap x, w, out_map;
-  const u8* x_scales;
-  TileScales stored;
-  Groups groups;
-  const float* bias;
-  Out* out;
-  int m, n, steps, most_slabs, rceil;
-};
-
 // The maps of x and w count bytes, and that of the result elements. w is [groups, n, depth], or if TRANSPOSED
 // [groups, depth, n]. Codes come with `stored` scales.
 template <class W, bool TRANSPOSED, class Out>
@@ -252,15 +271,14 @@ void converting_gemm(const __grid_constant__ ConvertingArgs<Out> args) {
   Rings<W> rings{dynamic_shared_memory()};
   Passes passes{rings.base + rings.QUEUE};
   if (threadIdx.x == 0) rings.init(), passes.init(BLOCKS * (MATH_WARPS + 1 + SCALE_WARPS));
+  if constexpr (Rings<W>::PACKED) write_tables(rings.tables());
   publish_barriers();
 
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= MATH_WARPS) {
     shrink_registers<OTHER_REGISTERS>();
     if (warp == MATH_WARPS) {
-      passes.for_each([&](const Pass& pass) {
-        load_pass<W, TRANSPOSED>(rings, passes, args.x, args.w, args.x_scales, pass, steps);
-      });
+      passes.for_each([&](const Pass& pass) { load_pass<W, TRANSPOSED>(rings, passes, args, pass); });
       // The block must outlive the other blocks' last arrivals at its barriers.
       for (int i = 0; i < rings.SLOTS; ++i, rings.slot.advance())
         if (rings.owns_slot()) barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);

@@ -52,6 +52,12 @@ DEVICE u32 encode(const u32* words, float inverse) {
   return pack_e4m3(scaled(x, 0, inverse), scaled(x, 1, inverse), scaled(x, 2, inverse), scaled(x, 3, inverse));
 }
 
+// The row that a lane names to `load_matrices`, among 32 of transposed weights.
+DEVICE u32 named_depth() {
+  const u32 lane = threadIdx.x % 32;
+  return lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 2 + (lane / 8 % 2 ^ lane % 8 / 4) * 2;
+}
+
 // A lane's share of the weights for one of a step's four products, as they are stored.
 template <class W, bool TRANSPOSED>
 struct Fragment {
@@ -64,17 +70,16 @@ struct Fragment {
   // Transposed, a lane reads its four depths from four rows. Lanes 2 and 3 of a quad take the last two rows first.
   DEVICE void read(Boxes boxes, int k, u32 warp) {
     const u32 lane = threadIdx.x % 32, quad = lane / 4, in_quad = lane % 4;
-    const u32 named_depth = lane / 16 * 16 + lane % 8 / 2 * 4 + lane % 2 + (lane / 8 % 2 ^ lane % 8 / 4) * 2;
     if constexpr (sizeof(W) == 1 && !TRANSPOSED) {
       set(0, 2, load_matrices<false>((boxes[0] + swizzled(16 * warp + lane % 16, lane / 16)) ^ swizzled(0, 2 * k)));
     } else if constexpr (sizeof(W) == 1) {
-      set(0, 2, load_matrices<true>(boxes[0] + swizzled(named_depth, warp) + k * 32 * 128));
+      set(0, 2, load_matrices<true>(boxes[0] + swizzled(named_depth(), warp) + k * 32 * 128));
     } else if constexpr (sizeof(W) == 2 && !TRANSPOSED) {
       const u32 first = boxes[0] + swizzled(16 * warp + 2 * quad, in_quad / 2) + in_quad % 2 * 8;
       UNROLL for (int i = 0; i < 4; ++i)
         set(2 * i, 1, load_shared_pair((first ^ swizzled(i % 2, k % 2 * 4 + i / 2 * 2)) + k / 2 * TILE_BYTES));
     } else if constexpr (sizeof(W) == 2) {
-      const u32 first = boxes[0] + warp / 4 * TILE_BYTES + swizzled(named_depth, warp % 4 * 2);
+      const u32 first = boxes[0] + warp / 4 * TILE_BYTES + swizzled(named_depth(), warp % 4 * 2);
       UNROLL for (int i = 0; i < 2; ++i) set(2 * i, 4, load_matrices<true>((first ^ swizzled(0, i)) + k * 32 * 128));
     } else if constexpr (!TRANSPOSED) {
       const u32 first = boxes[k] + swizzled(16 * warp + quad, quad % 2 * 4 + in_quad);  // odd quads: last 16 first

@@ -1,12 +1,7 @@
-// MXFP4 as e4m3 with one scale a tile. kernels/formats.py says when that is exact.
-#include "common/floats.cuh"
+// Writes MXFP4 weights out as e4m3.
+#include "common/mxfp4.cuh"
 
-constexpr int THREADS = 256, WIDENED_SHIFT = 6;
-
-// Four e2m1 codes, in the low half of `codes`, as four bytes. `table` holds the bytes of the eight magnitudes.
-DEVICE u32 look_up(u32 codes, uint2 table) {
-  return __byte_perm(table.x, table.y, codes & 0x7777) | __byte_perm(0x8000, 0, codes >> 3 & 0x1111);
-}
+constexpr int THREADS = 256;
 
 struct WidenArgs {
   const u8 *codes, *scales;
@@ -39,13 +34,12 @@ void widen_mxfp4(const __grid_constant__ WidenArgs args) {
   if (threadIdx.x % 32 == 0) largest_of_warp[threadIdx.x / 32] = largest;
   __syncthreads();
   UNROLL for (int other : largest_of_warp) largest = max(largest, other);
-  const int shared = largest == 255 ? 255 : max(largest - WIDENED_SHIFT, 0);
+  const int shared = widened_scale(largest);
   if (threadIdx.x == 0) args.tile_scales[blockIdx.x] = shared;
 
   UNROLL for (int i = 0; i < 2; ++i) {
     if (!wanted[i]) continue;
-    const float f = __uint_as_float(max(own[i] - shared + 127, 1) << 23);
-    const uint2 table{pack_e4m3(0.0f, 0.5f * f, f, 1.5f * f), pack_e4m3(2 * f, 3 * f, 4 * f, 6 * f)};
+    const uint2 table = table_for(drop_of(own[i], shared));
     const auto widened = [&](u32 four) { return shared == 255 ? 0x7F7F7F7Fu : look_up(four, table); };
     u8* to = args.out + 2 * at[i];
     if constexpr (VECTOR) {

@@ -9,8 +9,8 @@ from moe_mx.kernels.cuda import gemm, tiling
 from moe_mx.kernels.cuda.common import cuda_kernel
 from moe_mx.kernels.cuda.runtime.driver import Entry, TensorMap, launch
 from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights, ceil_div
-from moe_mx.kernels.reference.weights import activated_gemm
-from moe_mx.kernels.registry import GLUE, SHARED
+from moe_mx.kernels.reference.weights import activated_gemm, weights_gemm_widened
+from moe_mx.kernels.registry import GLUE, MXFP4, SHARED
 
 CONVERTING_GEMM = Entry("gemm/converting.cu", "converting_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
 PANEL_GEMM = Entry("gemm/panel.cu", "panel_gemm", gemm.GEMM.threads, gemm.GEMM.shared_bytes)
@@ -18,6 +18,7 @@ SWIGLU_GEMM = PANEL_GEMM._replace(threads=gemm.GEMM.threads + 128)
 CLEAR = Entry("gemm/setup.cu", "clear", 256)
 DISCARD = Entry("gemm/setup.cu", "discard", 256)
 PLACE_SCALES = Entry("gemm/setup.cu", "place_scales", 256)
+FIND_DROPS = Entry("gemm/setup.cu", "find_drops", 256)
 
 NEEDS = (SHARED, costs.ADDRESSABLE)
 FLAGS = 3  # of a panel, as in csrc/gemm/panel.cu
@@ -26,7 +27,8 @@ FLAGS = 3  # of a panel, as in csrc/gemm/panel.cu
 def _source(w: StoredWeights) -> tuple[bool, TensorMap]:
     """Whether the weights are transposed, and their map."""
     transposed = costs.is_transposed(w.values)
-    return transposed, gemm.Factor(w.values.mT if transposed else w.values).tensor_map(TILE)
+    whole = gemm.Factor(w.values.mT if transposed else w.values).tensor_map(TILE)
+    return transposed, whole._replace(box=(TILE // 2, TILE)) if w.packed else whole
 
 
 def _tile_scales(scales: Tensor | None) -> tuple[Tensor | int | None, ...] | None:
@@ -44,6 +46,28 @@ def _placed(scales: Tensor) -> Tensor:
     return out
 
 
+def _with_drops(w: StoredWeights, groups: Groups) -> tuple[Tensor, Tensor]:
+    """The scale of each tile of MXFP4, and beside it what the GEMM needs to know of the tile's blocks."""
+    assert w.scales is not None
+    scales = w.scales.mT if w.packed == 1 else w.scales
+    experts, rows, blocks = scales.shape
+    tiles = scales.new_empty((experts, ceil_div(rows, TILE), ceil_div(blocks, 4)))
+    drops = scales.new_empty((*tiles.shape, TILE_SCALES))
+    launch(
+        FIND_DROPS, (), scales, experts * tiles.shape[1] * ceil_div(blocks, 32),
+        scales=scales, strides=scales.stride(), starts=groups.starts, drops=drops, tile_scales=tiles, rows=rows,
+        blocks=blocks,
+    )  # fmt: skip
+    return tiles.mT if w.packed == 1 else tiles, drops
+
+
+@cuda_kernel(
+    "weights_gemm",
+    name="cuda.weights_gemm_decoding",
+    priority=21,
+    needs=(*NEEDS, MXFP4, costs.FEW_ROWS),
+    fuses=("widen", "weights_gemm"),
+)
 @cuda_kernel("weights_gemm", name="cuda.weights_gemm_float_scales", needs=(*NEEDS, ops.FLOAT_SCALES))
 @cuda_kernel("weights_gemm", priority=21, needs=(*NEEDS, ops.POWERS_OF_TWO, costs.FEW_ROWS))
 def weights_gemm(
@@ -54,11 +78,12 @@ def weights_gemm(
         return
     (m, n), count, x = out.shape, groups.num_groups, gemm.scaled(a)
     transposed, source = _source(w)
+    scales, drops = _with_drops(w, groups) if w.packed else (w.scales, None)
     slabs, blocks = tiling.choose_passes(count, m, n, tiling.usable_multiprocessors(out.device))
     launch(
-        CONVERTING_GEMM, (w.values.dtype, transposed, out.dtype), out, blocks,
-        x=x.tensor_map(tiling.SLAB), w=source, out_map=gemm.map_of_rows(out, 32), x_scales=x.scales,
-        stored=_tile_scales(w.scales), groups=groups, bias=bias, out=out, m=m, n=n, steps=a.codes.shape[1] // TILE,
+        CONVERTING_GEMM, ("e2m1" if w.packed else w.values.dtype, transposed, out.dtype), out, blocks,
+        x=x.tensor_map(tiling.SLAB), w=source, out_map=gemm.map_of_rows(out, 32), x_scales=x.scales, drops=drops,
+        stored=_tile_scales(scales), groups=groups, bias=bias, out=out, m=m, n=n, steps=a.codes.shape[1] // TILE,
         most_slabs=slabs, rceil=rounding == "rceil",
     )  # fmt: skip
 
@@ -107,7 +132,8 @@ def weights_gemm_once(
         _multiply_once(a, w, rounding, groups, bias, out, RowWeights(), None)
 
 
-# The two kernels in turn are no fallback, so they are not reported as the reference.
+# Two kernels in turn are no fallback, so they are not reported as the reference.
+cuda_kernel("weights_gemm", needs=(MXFP4,), tags=("deterministic", GLUE))(weights_gemm_widened)
 cuda_kernel("activated_gemm", tags=("deterministic", GLUE))(activated_gemm)
 
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from moe_mx.kernels import ops
 from moe_mx.kernels.activations import Activation
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, RowWeights, StoredWeights, ceil_div
 from moe_mx.kernels.reference.gemm import multiply_chunks
-from moe_mx.kernels.registry import GLUE, register
+from moe_mx.kernels.registry import GLUE, MXFP4, register
 
 
 @register("weights_gemm", "torch", 0, needs=(ops.POWERS_OF_TWO,), tags=("deterministic", GLUE), replayable=True)
@@ -34,6 +34,22 @@ def weights_gemm_float_scales(
     scales = w.scales.repeat_interleave(TILE, 1).repeat_interleave(TILE, 2)[:, :rows, :depth]
     values = w.values.view(torch.float8_e4m3fn).float() * scales
     multiply_chunks(a, F.pad(values, (0, -depth % TILE)), groups, bias, out)
+
+
+@register("weights_gemm", "torch", 0, needs=(MXFP4,), tags=("deterministic", GLUE), replayable=True)
+def weights_gemm_widened(
+    a: Operand, w: StoredWeights, rounding: str, groups: Groups, bias: Tensor | None, out: Tensor, backend: str
+) -> None:
+    """Writes the experts that have rows out as e4m3, and multiplies that."""
+    codes, scales, _ = w.transposed() if w.packed == 1 else w
+    assert scales is not None
+    experts, rows, size = codes.shape
+    tiles = experts, ceil_div(rows, TILE), ceil_div(2 * size, TILE)
+    wide = StoredWeights(codes.new_empty((experts, rows, 2 * size)), codes.new_empty(tiles))
+    ops.widen(codes.contiguous(), scales.contiguous(), groups, wide, backend)
+    if w.packed == 1:  # the last byte of an odd width holds one code
+        wide = wide._replace(values=wide.values[..., : out.shape[1]]).transposed()
+    ops.weights_gemm(a, wide, rounding, groups, bias, out, backend)
 
 
 @register("activated_gemm", "torch", 0, tags=("deterministic", GLUE), replayable=True)

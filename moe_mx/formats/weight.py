@@ -10,7 +10,7 @@ from moe_mx.config import Settings
 from moe_mx.formats.codes import Codes
 from moe_mx.kernels import ops
 from moe_mx.kernels.formats import FORMATS
-from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, Region, StoredWeights, ceil_div
+from moe_mx.kernels.operands import TILE, TILE_SCALES, Operand, Region, StoredWeights, ceil_div
 
 
 class LowRank(NamedTuple):
@@ -85,24 +85,17 @@ class Weight(NamedTuple):
             return Codes(self.codes, self.scales, self.format).values()
         return ops.dequantize(self.codes, self.scales, self.shape[2], self.format, torch.bfloat16, "auto")
 
-    def stored(self, transposed: bool) -> StoredWeights:
-        """[E, out, in] for forward, or transposed for dgrad. One scale for a tile serves either way."""
-        values, scales = (self.data, self.scales) if self.by_tile else (self.values(), None)
-        if transposed:
-            return StoredWeights(values.mT, None if scales is None else scales.mT)
-        return StoredWeights(values, scales)
+    def stored(self, transposed: bool, s: Settings) -> StoredWeights:
+        """[E, out, in] for forward, or transposed for dgrad."""
+        if self.reads_codes(s):
+            w = StoredWeights(self.data, self.scales, None if self.by_tile else 2)
+        else:
+            w = StoredWeights(self.values())
+        return w.transposed() if transposed else w
 
-    def widened(self, transposed: bool, groups: Groups, backend: str) -> StoredWeights:
-        """e2m1 codes as e4m3 with a scale for each tile, for the experts that have rows."""
-        assert self.codes is not None and self.scales is not None
-        experts, out, width = self.shape
-        values = self.codes.new_empty((experts, out, 2 * self.codes.shape[2]))
-        scales = self.codes.new_empty((experts, ceil_div(out, TILE), ceil_div(width, TILE)))
-        ops.widen(self.codes.contiguous(), self.scales.contiguous(), groups, StoredWeights(values, scales), backend)
-        return Weight(None, codes=values[..., :width], scales=scales).stored(transposed)
-
-    def needs_widening(self, s: Settings) -> bool:
-        return self.format == "e2m1" and s.tile is Region.TILE
+    def reads_codes(self, s: Settings) -> bool:
+        """Whether GEMMs read the codes as they are, in either orientation."""
+        return self.by_tile or (self.format == "e2m1" and s.tile is Region.TILE)
 
     def prepared(self, s: Settings) -> "Weight":
         """For a pass: with a float32 bias, and with a master that is to be multiplied in MXFP4 rounded to it."""
@@ -115,7 +108,7 @@ class Weight(NamedTuple):
 
     def operand(self, transposed: bool, s: Settings) -> Operand | None:
         """Forward's operand, for codes with a scale for each block. A GEMM reads all others as they are `stored`."""
-        if self.scales is None or self.by_tile or transposed or self.needs_widening(s):
+        if self.scales is None or transposed or self.reads_codes(s):
             return None
         if self.format != "e4m3" or s.tile is not Region.BLOCK:
             # Under rceil, quantizing values that are MX already changes none but by sharing their scales.

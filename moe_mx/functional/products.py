@@ -17,8 +17,7 @@ def _multiply(
     assert a is not None
     out = a.codes.new_empty((groups.rows, w.shape[2 if transposed else 1]), dtype=dtype)
     if (operand := w.operand(transposed, s)) is None:
-        stored = w.widened(transposed, groups, s.backend) if w.needs_widening(s) else w.stored(transposed)
-        ops.weights_gemm(a, stored, s.rounding, groups, bias, out, s.backend)
+        ops.weights_gemm(a, w.stored(transposed, s), s.rounding, groups, bias, out, s.backend)
     else:
         ops.grouped_gemm(a, operand, groups, bias, out, s.backend)
     return out
@@ -42,9 +41,10 @@ def activated(
 ) -> tuple[Tensor, Operand]:
     """h, which is `forward` with w's bias and low-rank update, and the rowwise operand of its weighted activation."""
     assert x is not None
-    if not w.low_rank and (w.codes is None or w.by_tile):
+    if not w.low_rank and (w.codes is None or w.reads_codes(s)):
         h = x.codes.new_empty((groups.rows, w.shape[1]), dtype=dtype)
-        return h, ops.activated_gemm(x, w.stored(False), s.rounding, groups, w.bias, h, activation, weights, s.backend)
+        stored = w.stored(False, s)
+        return h, ops.activated_gemm(x, stored, s.rounding, groups, w.bias, h, activation, weights, s.backend)
     h = forward(x, w, w.bias, groups, torch.float32 if w.low_rank else dtype, s)
     if w.low_rank:
         h = low_rank.forward(x, w.low_rank, groups, h, dtype, s.backend)

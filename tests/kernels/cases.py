@@ -156,11 +156,15 @@ for name, form in [
     ("fp32", {"stored": F32, "dtype": F32}),
     ("codes", {"scales": torch.uint8}),
     ("float scales", {"scales": F32}),
+    ("MXFP4", {"packed": True}),
 ]:
     case(p.weights_gemm, f"{name} ragged", sizes=RAGGED, depth=160, cols=400, bias=True, **form)
     case(p.weights_gemm, f"{name} transposed", transposed=True, depth=288, **form)
     case(p.weights_gemm, f"{name} odd", depth=37, cols=75, **form)
 case(p.weights_gemm, "bad offsets", sizes=BAD)
+case(p.weights_gemm, "MXFP4 and bad offsets", sizes=BAD, packed=True)
+case(p.weights_gemm, "MXFP4 transposed in aligned rows", packed=True, transposed=True, depth=200, cols=288, bias=True)
+case(p.weights_gemm, "MXFP4 transposed and odd", packed=True, transposed=True, depth=37, cols=75)
 case(p.weights_gemm, "strict", regions=STRICT, depth=160)
 case(p.weights_gemm, "strict codes", regions=STRICT, depth=160, scales=torch.uint8)
 case(p.weights_gemm, "codes in whole tiles", depth=256, scales=torch.uint8)

@@ -95,11 +95,11 @@ def load(entry: Entry, template: tuple[object, ...], index: int) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def encode(tensor: TensorMap) -> bytes:
-    """Boxes whose rows are 128 bytes are swizzled. The map of an empty tensor is blank, as no kernel uses it."""
+    """A box's rows are 64 or 128 bytes, and swizzled. The map of an empty tensor is blank, as no kernel uses it."""
     cuda = api()
     if 0 in tensor.sizes:
         return b""
-    swizzle = "128B" if tensor.box[0] * tensor.dtype.itemsize == 128 else "NONE"
+    swizzle = f"{tensor.box[0] * tensor.dtype.itemsize}B"
     result = cuda.cuTensorMapEncodeTiled(
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{MAP_TYPES[tensor.dtype]}"),
         3,

@@ -31,7 +31,7 @@ class KernelCall:
 def _flops(op: str, arguments: tuple[Any, ...]) -> int:
     """Padding does not count as work."""
     if op in ON_WEIGHTS:
-        return 2 * arguments[5].numel() * arguments[1].values.shape[2]
+        return 2 * arguments[5].numel() * arguments[1].values.shape[2] * (2 if arguments[1].packed == 2 else 1)
     return 2 * arguments[2].rows * math.prod(arguments[3].shape[1:]) if op.endswith("wgrad") else 0
 
 

@@ -1,6 +1,7 @@
 """Calls that between them launch every CUDA kernel, on shapes that end inside a tile."""
 
 import torch
+import torch.nn.functional as F
 
 import moe_mx
 from moe_mx import Config
@@ -11,6 +12,7 @@ from moe_mx.kernels.activations import SWIGLU
 from moe_mx.kernels.cuda import converting, quantize
 from moe_mx.kernels.operands import Region, RoutedTokens, RowWeights, StoredWeights, Tokens
 from moe_mx.kernels.reference import quantize as reference
+from moe_mx.kernels.reference.weights import weights_gemm_widened
 from moe_mx.torch_internals import tree_map_only
 from tests.helpers import layer_problem, problem, run, run_layer
 
@@ -90,8 +92,14 @@ def stored_weights(device, spoil_offsets):
     a, _ = ops.quantize_tokens(Tokens(x), groups, Region.ROW, None, "rceil", "cuda")
     codes, scales = w.mT.to(torch.float8_e4m3fn).view(torch.uint8), torch.ones(len(SIZES), 2, 3, device=device)
     powers = StoredWeights(codes.contiguous(), torch.full_like(scales, 120, dtype=torch.uint8))
+    packed = [
+        StoredWeights(*reference.quantize(F.pad(each, (0, 16)), Region.BLOCK, "rceil", "e2m1"), 2) for each in (w.mT, w)
+    ]
     results = []
     for kernel, stored, dtype in [
+        (converting.weights_gemm, packed[0], torch.bfloat16),
+        (converting.weights_gemm, packed[1].transposed(), torch.bfloat16),
+        (weights_gemm_widened, packed[0], torch.bfloat16),
         (converting.weights_gemm, StoredWeights(w.mT.contiguous()), torch.bfloat16),
         (converting.weights_gemm, StoredWeights(w.mT.float()), torch.float32),
         (converting.weights_gemm, StoredWeights(codes, scales), torch.bfloat16),

@@ -87,6 +87,8 @@ def test_a_struct_takes_all_of_its_fields_and_no_other(fields, message):
         ("gemm/converting.cu", "converting_gemm<bf16, false, bf16>"),
         ("gemm/converting.cu", "converting_gemm<bf16, true, bf16>"),
         ("gemm/converting.cu", "converting_gemm<e4m3, true, bf16>"),
+        ("gemm/converting.cu", "converting_gemm<e2m1, false, bf16>"),
+        ("gemm/converting.cu", "converting_gemm<e2m1, true, bf16>"),
         ("gemm/panel.cu", "panel_gemm<bf16, true, bf16, false>"),
         ("gemm/panel.cu", "panel_gemm<bf16, false, bf16, true>"),
     ],
@@ -97,4 +99,6 @@ def test_the_fp8_gemms_keep_their_pipelines_and_their_registers(file, name, tmp_
     # When the assembler cannot prove a batch of products safe, it waits after each one.
     assert sass.count("QGMMA") == 4 * sass.count("WARPGROUP.DEPBAR") > 0
     assert not re.search("STL|LDL", sass[sass.index("QGMMA") : sass.rindex("QGMMA")])
-    assert sass.count("STL") <= ("e4m3" in name)  # from codes, one address of the epilogue waits on the stack
+    assert sass.count("STL") <= bool(
+        re.search("e4m3|e2m1, true", name)
+    )  # from codes, one address of the epilogue waits on the stack
