@@ -52,9 +52,11 @@ class _Buffer:
 class _Recorder(TorchDispatchMode):
     """Nothing is computed while it records, so it stops a pass before torch or Triton would read a result."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], counted: int) -> None:
+        """counted: how many of the first inputs are shorter in a replay."""
         super().__init__()
         self.inputs = [_Buffer(x.data_ptr(), _span(x.shape, x) * x.element_size()) for x in inputs]
+        self.counted = self.inputs[:counted]
         self.allocated: list[_Buffer] = []
         self.trace = registry.Trace([], self.add)
         self.launches: list[registry.Launch] = []
@@ -84,7 +86,7 @@ class _Recorder(TorchDispatchMode):
         for address in launch.addresses:
             if buffer := self.find(address):
                 buffer.first, buffer.last = buffer.first if buffer.last >= 0 else len(self.launches), len(self.launches)
-            _require(buffer is not None or not address)
+            _require((buffer is not None or not address) and not (launch.sweeps and buffer in self.counted))
             self.places.append((buffer, address - buffer.start if buffer else 0))
         self.launches.append(launch)
 
@@ -154,7 +156,8 @@ def _stand_ins(tensors: Tensors, lengths: Sequence[int]) -> Tensors:
 
 def _record(run: Pass, lengths: Sequence[int], tensors: Tensors, settings: Sequence[Hashable]) -> _Plan:
     tensors = *_stand_ins(tensors, lengths), *tensors[len(lengths) :]
-    with _Recorder([x for x in tensors if x is not None]) as recorder, registry.tracing(recorder.trace):
+    counted = sum(x is not None for x in tensors[: len(lengths)])
+    with _Recorder([x for x in tensors if x is not None], counted) as recorder, registry.tracing(recorder.trace):
         results = run(tensors, *settings)
     links = {each.link for each in recorder.launches}
     _require(len(links) == 1)

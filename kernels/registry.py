@@ -68,9 +68,7 @@ class Kernel:
     missing: Callable[[], str | None] | None = None  # names what the machine lacks, if anything
     proven: Collection[str] | None = None  # the archs it has run on; on others it is checked at first use. None: all
     samples: Collection[Callable[[], Any]] = ()  # what its first-use check runs beside its operation's own samples
-    # It reports each of its launches to `current_trace`, so a launch plan may replace it. Of tokens that a pass is
-    # given, it reads only the rows of groups, or as many as a `Counted` argument says.
-    replayable: bool = False
+    replayable: bool = False  # it reports each of its launches to `current_trace`, so a launch plan may replace it
     fuses: Collection[str] = ()  # operations that it does without calling them, and so without a user's kernels
 
     def misfit(self, request: Request) -> str | None:
@@ -117,6 +115,7 @@ class Launch(NamedTuple):
     call: Any
     addresses: Sequence[int]
     link: Callable[[Sequence["Launch"], Places], Program]
+    sweeps: bool  # it reads tokens past the rows of their groups, and has no `Counted` argument to stop it
 
 
 class Trace(NamedTuple):

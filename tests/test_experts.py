@@ -53,9 +53,9 @@ def test_both_routes_are_close_to_bf16(device, wgrad):
         assert 0.01 < error(ours, theirs) < 0.09
 
 
-def ragged_problem(width, device, config, dtype=torch.bfloat16, **options):
+def ragged_problem(width, device, config, dtype=torch.bfloat16, tokens=150, **options):
     """One expert has no rows and one has two chunks. h is large enough to pass every clamp."""
-    layer, x, index, weights, dy = layer_problem(150, 160, width, 4, 2, device, config, dtype, **options)
+    layer, x, index, weights, dy = layer_problem(tokens, 160, width, 4, 2, device, config, dtype, **options)
     index[index == 2], index[:135, 0] = 4, 1
     return layer, 10 * x, index, weights, dy
 
@@ -116,13 +116,14 @@ def test_sorted_rows_give_the_bits_of_routed_ones(device, backend, activation, w
 @backends
 @pytest.mark.parametrize(("activation", "width"), [("swiglu", 256), ("gpt_oss", 45)])
 def test_the_pre_activation_can_be_saved_in_mxfp8(device, backend, activation, width):
-    layer, *inputs = ragged_problem(width, device, Config("shared", backend=backend), activation=activation, bias=True)
+    options = {"activation": activation, "bias": True, "tokens": 152}  # the top of a class of counts
+    layer, *inputs = ragged_problem(width, device, Config("shared", backend=backend), **options)
     default, default_bytes = run_layer(layer, *inputs), saved_bytes(lambda: layer(*inputs[:3]), [*layer.parameters()])
     layer.config = Config("shared", backend=backend, saved="mxfp8")
     results, fewer_bytes = run_layer(layer, *inputs), saved_bytes(lambda: layer(*inputs[:3]), [*layer.parameters()])
     assert_same(results[:1], default[:1])
     assert_layer_matches_oracle(results, layer, *inputs, activation)
-    assert default_bytes - fewer_bytes == 300 * (2 * width - -(-2 * width // 32))
+    assert default_bytes - fewer_bytes == 304 * (2 * width - -(-2 * width // 32))
 
 
 @devices

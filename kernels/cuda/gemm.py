@@ -13,7 +13,7 @@ from moe_mx.kernels.operands import TILE, TILE_SCALES, Groups, Operand, aligned,
 from moe_mx.kernels.registry import SHARED
 
 GEMM = Entry("gemm/gemm.cu", "gemm", 384, 227 * 1024)
-EXPAND = Entry("gemm/bf16_operands.cu", "expand", TILE_THREADS)
+EXPAND = Entry("gemm/bf16_operands.cu", "expand", TILE_THREADS, sweeps=True)
 TRANSPOSE_CHUNKS = Entry("gemm/bf16_operands.cu", "transpose_chunks", TILE_THREADS)
 
 PIECE_ROWS = 64  # as in csrc/gemm/store.cuh
@@ -136,7 +136,7 @@ def grouped_wgrad(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulat
     multiply(scaled(a), scaled(b), groups, None, out, accumulate)
 
 
-@cuda_kernel("grouped_wgrad", formats=("e4m3",), replayable=False)  # it expands unused chunks too
+@cuda_kernel("grouped_wgrad", formats=("e4m3",))
 def grouped_wgrad_via_bf16(a: Operand, b: Operand, groups: Groups, out: Tensor, accumulate: bool) -> None:
     multiply(_expanded(a), _expanded(b), groups, None, out, accumulate)
 

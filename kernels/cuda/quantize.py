@@ -23,7 +23,7 @@ TOKENS = Entry("quantize/quantize.cu", "quantize_tokens", TILE_THREADS)
 MATRICES = Entry("quantize/quantize.cu", "quantize_matrices", TILE_THREADS)
 SCATTER_CODES = Entry("quantize/scatter.cu", "scatter_codes", 256)
 GATHER_SCALES = Entry("quantize/scatter.cu", "gather_scales", TILE)
-DEQUANTIZE = Entry("quantize/quantize.cu", "dequantize_rows", TILE_THREADS)
+DEQUANTIZE = Entry("quantize/quantize.cu", "dequantize_rows", TILE_THREADS, sweeps=True)
 
 GATHER_BYTES = 2 << 20  # of the tokens, in the columns that a gather works on at once; they should stay in L2
 MANY_ROWS, MANY_CODES = 4, 1 << 26  # the least rows to a token, and codes in all, thought to repay a second launch
@@ -48,7 +48,7 @@ def quantize(x: Tensor, region: Region, rounding: str) -> tuple[Tensor, Tensor]:
     return codes[..., :depth].contiguous(), scales[..., : ceil_div(depth, BLOCK)].contiguous()
 
 
-@cuda_kernel("dequantize", formats=("e4m3",), replayable=False)  # it reads rows of no group too
+@cuda_kernel("dequantize", formats=("e4m3",))
 def dequantize(codes: Tensor, scales: Tensor, depth: int, format: str, dtype: torch.dtype) -> Tensor:
     batch, rows, _ = codes.shape
     out = codes.new_empty((batch, rows, depth), dtype=dtype)

@@ -11,7 +11,7 @@ from moe_mx.kernels.updates import Rates, Trained
 UPDATE = Entry("optim/update.cu", "update_tiles", TILE_THREADS)
 
 
-@cuda_kernel("update_tiles", needs=(ALIGNED_ROWS,), proven=())
+@cuda_kernel("update_tiles", needs=(ALIGNED_ROWS,))
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates) -> None:
     template = grad.dtype, out.weights.dtype, torch.uint8 if out.scales is None else out.scales.dtype
     numbers = dict(zip(("lr", "decay", "beta", "gain", "log2_beta"), rates.for_kernels(), strict=True))

@@ -27,8 +27,7 @@ def missing() -> str | None:
 
 
 def register(op: str, priority: int = 10, archs: tuple[str, ...] = ARCHS, **fields: Any) -> Callable[[F], F]:
-    fields.setdefault("proven", PROVEN)
-    return registry.register(op, "triton", priority, archs=archs, missing=missing, **fields)
+    return registry.register(op, "triton", priority, archs=archs, missing=missing, proven=PROVEN, **fields)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from moe_mx.kernels.triton.runtime import launch, register
 from moe_mx.kernels.updates import Rates, Trained
 
 
-@register("update_tiles", proven=("cpu",))
+@register("update_tiles")
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates) -> None:
     (_, rows, cols), numbers = shape, rates.for_kernels()
     whole = not (rows % TILE or cols % TILE)

@@ -32,8 +32,8 @@ def test_grouped_mm_saves_one_fp8_copy_of_x_and_no_weights(device, compiled):
 
 @devices
 def test_experts_save_the_input_and_the_pre_activation(device):
-    layer, x, index, weights, _ = layer_problem(300, 128, 64, 5, 2, device)
-    x, slots = x.clone().requires_grad_(), 300 * 2
+    layer, x, index, weights, _ = layer_problem(304, 128, 64, 5, 2, device)  # the top of a class of counts
+    x, slots = x.clone().requires_grad_(), 304 * 2
 
     def saved():
         return saved_bytes(lambda: layer(x, index, weights), list(layer.parameters()))

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     function: str
     threads: int
     shared_bytes: int = 0
+    sweeps: bool = False  # as in `registry.Launch`
 
 
 class TensorMap(NamedTuple):
@@ -157,7 +158,9 @@ def _launch(
     )
     if trace := registry.current_trace():
         pointers = (value for value, leaf in zip(values, layout.leaves, strict=True) if leaf.code in (POINTER, MAP))
-        return trace.launched(registry.Launch(call, [getattr(each, "address", each) for each in pointers], _link))
+        return trace.launched(
+            registry.Launch(call, [getattr(each, "address", each) for each in pointers], _link, entry.sweeps)
+        )
     packed = ctypes.c_char_p(call.packed())
     if (result := api().cuLaunchKernel(*call.kernel, raw_stream(index), ctypes.addressof(packed), 0))[0]:
         checked(result, f"launch {instance_name(entry, template)}")

@@ -136,10 +136,10 @@ def _backward_lengths(count: int, tensors: Tensors, spec: Spec, rows: int | None
 
 @planned(_backward_lengths)
 def _run_backward(tensors: Tensors, spec: Spec, rows: int | None, wanted: Wanted, dx_dtype: torch.dtype) -> Tensors:
-    dy, dy_scales, x, x_scales, weights, row_slots, tokens, places, h, h_scales, offs, *slots = tensors
+    dy, dy_scales, x, x_scales, weights, row_slots, tokens, places, h, _, offs, *slots = tensors
     (up, down), s = spec.weights(slots[:-2], slots[-2:]), resolve(spec.config, dy.device)
     by_expert = Rows.of(Routing(offs, row_slots, tokens, places), weights, len(dy), rows)
-    inputs = Tokens(dy, dy_scales), Tokens(x, x_scales), passes.unpack(h, h_scales, spec.dtype, s), by_expert
+    inputs = Tokens(dy, dy_scales), Tokens(x, x_scales), h, by_expert
     dx, dweights, *rest = passes.backward(*inputs, up, down, activations.decode(spec.activation), wanted, dx_dtype, s)
     return dx, None if dweights is None else dweights.view(weights.shape), *rest
 
@@ -156,7 +156,10 @@ def _backward(dy: Tensor, dy_scales: Tensor | None, *rest: Any) -> Tensors:
     if sums[0] is not None or sums[1] is not None:
         up, down = spec.weights(slots, sums)
         want = want._replace(up=want.up and not engine.left_out(up), down=want.down and not engine.left_out(down))
-    spec, slots = spec.prepared(slots, resolve(spec.config, dy.device), want.x)
+    s = resolve(spec.config, dy.device)
+    spec, slots = spec.prepared(slots, s, want.x)
+    if kept.h_scales is not None:
+        kept = kept._replace(h=passes.unpack(kept.h, kept.h_scales, spec.dtype, s), h_scales=None)
     rows = None if kept.slots is None or kept.h.shape[0] == kept.slots.shape[0] else kept.h.shape[0]
     return _run_backward((dy, dy_scales, kept.x, *_contiguous(kept[1:]), *slots, *sums), spec, rows, want, dx_dtype)
 

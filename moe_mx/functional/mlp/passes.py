@@ -166,5 +166,5 @@ def pack(h: Tensor, s: Settings) -> tuple[Tensor, Tensor | None]:
     return codes[0], scales[0]
 
 
-def unpack(h: Tensor, scales: Tensor | None, dtype: torch.dtype, s: Settings) -> Tensor:
-    return h if scales is None else ops.dequantize(h[None], scales[None], h.shape[1], "e4m3", dtype, s.backend)[0]
+def unpack(h: Tensor, scales: Tensor, dtype: torch.dtype, s: Settings) -> Tensor:
+    return ops.dequantize(h[None], scales[None], h.shape[1], "e4m3", dtype, s.backend)[0]

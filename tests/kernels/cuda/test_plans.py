@@ -205,6 +205,15 @@ def test_one_plan_serves_a_class_of_counts(fake, monkeypatch, kind):
     assert changed == ({(544, 523)} if kind in ("sorted", "grouped_mm") else {(544, 523), (1088, 1046)})
 
 
+@pytest.mark.parametrize("config", [Config("strict"), Config("shared", saved="mxfp8")])
+def test_a_kernel_that_sweeps_its_input_is_replayed_only_on_a_plans_own_buffers(fake, config):
+    inputs, operands = layer_problem(523, 128, 128, 4, 2, "cpu", config), problem([200, 323], 128, 128, "cpu")
+    for step, has_plans in [(lambda: run_layer(*inputs), True), (lambda: run(*operands, Config("strict")), False)]:
+        step(), step()
+        gradient = step()[1]
+        assert (gradient.untyped_storage().nbytes() > gradient.nbytes) == has_plans
+
+
 @given(st.integers(0, 1 << 30))
 def test_a_class_wastes_under_a_sixteenth(count):
     top = plans.top_of_class(count)
