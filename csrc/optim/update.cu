@@ -212,7 +212,7 @@ void update_tiles(const __grid_constant__ UpdateArgs args) {
   }
   updates_of_warps[warp] = warp_sum(updates);
   __syncthreads();
-  const float correction = sqrtf(1 - exp2f(steps * args.log2_beta));
+  const float correction = sqrtf(-expm1f(steps * args.log2_beta * 0.69314718f));  // 1 - beta^steps would cancel
   const float rate = args.lr * fminf(correction, rsqrtf(sum_of<WARPS>(updates_of_warps) / (height * width)));
   UNROLL for (int i = 0; i < 8; ++i) {
     const float factor = fminf(of_rows[i] * root * rate, 3e38f);  // a row without a gradient has a huge one

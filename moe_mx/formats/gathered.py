@@ -82,7 +82,7 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, w: GatheredCodes) -> Tensor:
-        strides = (0, 1, 0) if w.stride(1) < w.stride(2) else (0, 0, 1)
+        strides = (0, 0, 1) if w.stride(1) < w.stride(2) else (0, 1, 0)
         return torch.empty_strided(w.shape, strides, dtype=w.dtype, device=w.device)
 
     @staticmethod

@@ -10,7 +10,9 @@ from safetensors.torch import load, save
 import moe_mx
 from moe_mx import Config, TileAdafactor
 from moe_mx.formats.codes import Codes
+from moe_mx.formats.gathered import GatheredCodes, with_codes
 from moe_mx.formats.trainable import TrainableCodes
+from moe_mx.formats.weight import Weight
 from moe_mx.nn.frozen import Frozen, codes_of, freeze, parameters_of
 from tests.helpers import assert_close, assert_same, backends, devices, layer_problem, run_layer, scale_modes
 from tests.optim import oracle
@@ -204,3 +206,12 @@ def test_what_cannot_be_trained_is_refused(options, format, message):
     with pytest.raises(ValueError, match=message):
         moe_mx.quantize_experts(layer, format, trainable=True)
     assert type(layer.down_proj) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_wgrad_writes_the_gradient_of_codes_in_their_own_layout(transposed):
+    """In any other, autograd would copy it, which takes longer than all the GEMMs."""
+    codes = torch.zeros(2, 128, 256, dtype=torch.uint8)
+    w = GatheredCodes(codes, codes.new_zeros(2, 1, 2), torch.bfloat16)
+    w = w.transpose(1, 2) if transposed else w
+    assert with_codes(Weight(w)).empty_gradient().stride() == w.stride()
