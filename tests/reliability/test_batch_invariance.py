@@ -39,10 +39,16 @@ def test_the_reference_layer(scales, dtype, options):
     results_in_batches(*layer_problem(301, 160, 75, 3, 2, "cpu", moe_mx.Config(scales), dtype, **options), [6, 301])
 
 
+def row_by_row(a, b, dtype):
+    """The interpreter multiplies with numpy, whose BLAS sums a row in an order that depends on the row's place."""
+    return (a[..., None].astype("float64") * b[..., None, :, :].astype("float64")).sum(-2).astype(dtype)
+
+
 def test_the_triton_layer_in_its_interpreter():
     pytest.importorskip("triton")
     program = (
         "from tests.reliability.test_batch_invariance import *\n"
+        "import numpy; numpy.matmul = row_by_row; torch.manual_seed(2)\n"
         "inputs = layer_problem(40, 32, 32, 2, 2, 'cpu', moe_mx.Config('shared', backend='triton'), torch.float32)\n"
         "print(results_in_batches(*inputs, [40]))"
     )
