@@ -18,9 +18,9 @@ from torch import Tensor
 
 from moe_mx.kernels import registry
 from moe_mx.kernels.operands import round_up
+from moe_mx.library import Tensors
 from moe_mx.torch_internals import TorchDispatchMode, sm_carveout, tree_leaves
 
-Tensors = Sequence[Any]  # each a tensor or None
 Pass = Callable[..., Tensors]
 # For a token count and a pass's arguments: the lengths of its first inputs, and of its first results.
 Lengths = Callable[..., tuple[Sequence[int], Sequence[int]]]

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from moe_mx.torch_internals import has_dispatch_mode, is_plain
 
-Results = Sequence[Any]  # each a tensor or None
+Tensors = Sequence[Any]  # each a tensor or None
 
 # `torch.library.custom_op` would be shorter, but costs about six times as much a call.
 _library = torch.library.Library("moe_mx", "FRAGMENT")
@@ -49,23 +49,23 @@ def tensors_named(names: Sequence[str], prefix: str = "") -> str:
 def operator(
     signature: str,
     results: int,
-    run: Callable[..., Results],
-    fake: Callable[..., Results],
+    run: Callable[..., Tensors],
+    fake: Callable[..., Tensors],
     flops: Callable[..., int] | None = None,
-) -> Callable[..., Results]:
+) -> Callable[..., Tensors]:
     """Like `define`, for a pass whose results may be None.
 
     Where nothing is watching, a call goes straight to `run`, as the dispatcher takes a third of a launch plan's time.
     """
 
-    def filled(function: Callable[..., Results]) -> Callable[..., Results]:
+    def filled(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
         return lambda *args: tuple([args[0].new_empty((0,) * ABSENT) if x is None else x for x in function(*args)])
 
     op = _register(f"{signature} -> ({', '.join(['Tensor'] * results)})", filled(run), filled(fake), flops)
 
     tensors = signature.count("Tensor")  # which come first
 
-    def call(*args: Any) -> Results:
+    def call(*args: Any) -> Tensors:
         watched = torch.compiler.is_compiling() or has_dispatch_mode()
         if watched or not all([is_plain(x) for x in args[:tensors] if x is not None]):
             return [None if x.ndim == ABSENT else x for x in op(*args)]

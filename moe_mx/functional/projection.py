@@ -13,9 +13,7 @@ from moe_mx.functional import engine, probe, products
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Counted, Operand, Region, Tokens, max_chunks
 from moe_mx.kernels.plans import planned
-from moe_mx.library import operator, tensors_named
-
-Tensors = Sequence[Any]  # each a tensor or None
+from moe_mx.library import Tensors, operator, tensors_named
 
 
 def _forward_lengths(count: int, tensors: Tensors, *_: Any) -> tuple[Any, Any]:

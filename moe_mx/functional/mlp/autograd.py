@@ -10,7 +10,7 @@ from moe_mx.formats.weight import Slots
 from moe_mx.functional import engine
 from moe_mx.functional.mlp import operators
 from moe_mx.functional.mlp.exchange import Exchange
-from moe_mx.functional.mlp.operators import SLOTS, Kept, Spec
+from moe_mx.functional.mlp.operators import KEPT, SLOTS, Spec
 
 UP, DOWN = 3, 3 + SLOTS  # where each weight's slots begin among the inputs
 
@@ -52,7 +52,7 @@ class ExpertMLP(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         checks.refuse_double_backward()
         exchange, saved, needs = ctx.exchange, ctx.saved_tensors, engine.wanted(ctx)
-        slots, size = saved[: 2 * SLOTS], len(Kept._fields)
+        slots = saved[: 2 * SLOTS]
         up, down = operators.split(needs[UP:])
         wanted = [*needs[1:UP], *up.wanted(), *down.wanted()]  # a `Wanted`
         sums = engine.accumulator(ctx.main_grads[0]), engine.accumulator(ctx.main_grads[1])
@@ -60,7 +60,7 @@ class ExpertMLP(torch.autograd.Function):
         parcels, returning = exchange.dispatch_gradient(dy), ([], [])  # type: ignore[var-annotated]
         totals: list[Any] = []
         for number in range(len(parcels)):
-            arrived, kept = exchange.receive_gradient(parcels.pop(0)), saved[len(slots) + number * size :][:size]
+            arrived, kept = exchange.receive_gradient(parcels.pop(0)), saved[len(slots) + number * KEPT :][:KEPT]
             gradients = operators.backward(*arrived[:2], *kept, *slots, *sums, wanted, ctx.x_dtype, *ctx.spec)
             for sent, gradient in zip(returning, gradients[:2], strict=True):
                 if gradient is not None:

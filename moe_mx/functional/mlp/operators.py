@@ -1,6 +1,5 @@
 """The expert MLP's pair of operators. Each runs its pass on one batch, by a launch plan where it can."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +14,8 @@ from moe_mx.functional.mlp.passes import Rows, Wanted
 from moe_mx.kernels import activations, ops
 from moe_mx.kernels.operands import BLOCK, Routing, Tokens, ceil_div
 from moe_mx.kernels.plans import planned
-from moe_mx.library import operator, tensors_named
+from moe_mx.library import Tensors, operator, tensors_named
 
-Tensors = Sequence[Any]  # each a tensor or None
 SLOTS = len(Slots._fields)
 
 
@@ -43,16 +41,6 @@ class Spec(NamedTuple):
         return Spec(first.format, second.format, *self[2:]), (*first.slots(), *second.slots())
 
 
-class Given(NamedTuple):
-    """A `Batch`, as forward takes it."""
-
-    x: Tensor
-    x_scales: Tensor | None
-    weights: Tensor | None  # float32
-    ids: Tensor | None
-    offs: Tensor | None
-
-
 class Kept(NamedTuple):
     """What backward takes of a batch. Forward makes the last six, but for the `offs` of sorted rows."""
 
@@ -67,6 +55,10 @@ class Kept(NamedTuple):
     offs: Tensor
 
 
+GIVEN = ("x", "x_scales", "weights", "ids", "offs")  # a `Batch`, as forward takes it, with weights in float32
+KEPT, SPEC = len(Kept._fields), len(Spec._fields)
+
+
 def split(slots: Tensors) -> tuple[Slots, Slots]:
     """up's and down's."""
     return Slots(*slots[:SLOTS]), Slots(*slots[SLOTS:])
@@ -78,7 +70,7 @@ def _contiguous(tensors: Tensors) -> list[Any]:
 
 
 def _forward_lengths(count: int, tensors: Tensors, spec: Spec, rows: int | None, _: bool) -> tuple[Any, Any]:
-    ids = tensors[Given._fields.index("ids")]
+    ids = tensors[GIVEN.index("ids")]
     slots = count * (1 if ids is None else ids.shape[1])
     return (count,) * 4, (count, slots, slots, count, *(slots if rows is None else rows,) * 2)
 
@@ -96,20 +88,25 @@ def _run_forward(tensors: Tensors, spec: Spec, rows: int | None, training: bool)
     return y, *routing[1:], *passes.pack(h, s), None if ids is None else routing.offs
 
 
-def _forward(x: Tensor, *rest: Any) -> Tensors:
-    *small, rows, training = rest[: -len(Spec._fields)]
-    given, spec = Given(x, *_contiguous(small[:4])), Spec(*rest[-len(Spec._fields) :])
-    spec, slots = spec.prepared(small[4:], resolve(spec.config, x.device))
-    if x.is_cpu and given.ids is not None:
-        checks.check_expert_ids(given.ids, spec.weights(slots)[0].shape[0])
+def _parsed_forward(args: Tensors) -> tuple[Tensors, int, bool, Spec]:
+    """Forward's arguments after the batch."""
+    *slots, rows, training = args[:-SPEC]
+    return slots, rows, training, Spec(*args[-SPEC:])
+
+
+def _forward(x: Tensor, x_scales: Any, weights: Any, ids: Any, offs: Any, *rest: Any) -> Tensors:
+    slots, rows, training, spec = _parsed_forward(rest)
+    spec, slots = spec.prepared(slots, resolve(spec.config, x.device))
+    if x.is_cpu and ids is not None:
+        checks.check_expert_ids(ids, spec.weights(slots)[0].shape[0])
     elif x.is_cpu:
-        checks.check_offset_values(given.offs, rows)  # type: ignore[arg-type]
-    is_whole = given.ids is None or rows == given.ids.numel()
-    return _run_forward((*given, *slots), spec, None if is_whole else rows, training)
+        checks.check_offset_values(offs, rows)
+    tensors = x, *_contiguous((x_scales, weights, ids, offs)), *slots
+    return _run_forward(tensors, spec, None if ids is None or rows == ids.numel() else rows, training)
 
 
-def _forward_fake(x: Tensor, _: Any, __: Any, ids: Tensor | None, ___: Any, *rest: Any) -> Tensors:
-    (*slots, rows, training), spec = rest[: -len(Spec._fields)], Spec(*rest[-len(Spec._fields) :])
+def _forward_fake(x: Tensor, x_scales: Any, weights: Any, ids: Any, offs: Any, *rest: Any) -> Tensors:
+    slots, rows, training, spec = _parsed_forward(rest)
     y = x.new_empty(x.shape, dtype=spec.dtype)
     if not training:
         return y, *[None] * 6
@@ -124,7 +121,7 @@ def _forward_fake(x: Tensor, _: Any, __: Any, ids: Tensor | None, ___: Any, *res
 
 
 def _forward_flops(*args: Any) -> int:
-    (*slots, rows, _), spec = args[len(Given._fields) : -len(Spec._fields)], Spec(*args[-len(Spec._fields) :])
+    slots, rows, _, spec = _parsed_forward(args[len(GIVEN) :])
     return rows * sum(engine.flops_a_row(w) + low_rank.flops_a_row(w.low_rank) for w in spec.weights(slots))
 
 
@@ -144,15 +141,14 @@ def _run_backward(tensors: Tensors, spec: Spec, rows: int | None, wanted: Wanted
     return dx, None if dweights is None else dweights.view(weights.shape), *rest
 
 
-def _parsed(args: Tensors) -> tuple[Kept, Tensors, Tensors, Wanted, torch.dtype, Spec]:
+def _parsed_backward(args: Tensors) -> tuple[Kept, Tensors, Tensors, Wanted, torch.dtype, Spec]:
     """Backward's arguments after dy and its scales."""
-    *slots, up_sum, down_sum, wanted, dx_dtype = args[len(Kept._fields) : -len(Spec._fields)]
-    kept, spec = Kept(*args[: len(Kept._fields)]), Spec(*args[-len(Spec._fields) :])
-    return kept, slots, (up_sum, down_sum), Wanted(*wanted), dx_dtype, spec
+    *slots, up_sum, down_sum, wanted, dx_dtype = args[KEPT:-SPEC]
+    return Kept(*args[:KEPT]), slots, (up_sum, down_sum), Wanted(*wanted), dx_dtype, Spec(*args[-SPEC:])
 
 
 def _backward(dy: Tensor, dy_scales: Tensor | None, *rest: Any) -> Tensors:
-    kept, slots, sums, want, dx_dtype, spec = _parsed(rest)
+    kept, slots, sums, want, dx_dtype, spec = _parsed_backward(rest)
     if sums[0] is not None or sums[1] is not None:
         up, down = spec.weights(slots, sums)
         want = want._replace(up=want.up and not engine.left_out(up), down=want.down and not engine.left_out(down))
@@ -165,7 +161,7 @@ def _backward(dy: Tensor, dy_scales: Tensor | None, *rest: Any) -> Tensors:
 
 
 def _backward_fake(dy: Tensor, _: Any, *rest: Any) -> Tensors:
-    kept, slots, sums, want, dx_dtype, spec = _parsed(rest)
+    kept, slots, sums, want, dx_dtype, spec = _parsed_backward(rest)
     up, down = spec.weights(slots, sums)
     return (
         dy.new_empty(dy.shape, dtype=dx_dtype) if want.x else None,
@@ -178,7 +174,7 @@ def _backward_fake(dy: Tensor, _: Any, *rest: Any) -> Tensors:
 
 
 def _backward_flops(*args: Any) -> int:
-    kept, slots, _, want, _, spec = _parsed(args[2:])
+    kept, slots, _, want, _, spec = _parsed_backward(args[2:])
     up, down = spec.weights(slots)
     of_up, of_down = (want.x + want.up) * engine.flops_a_row(up), (1 + want.down) * engine.flops_a_row(down)
     of_up += (want.x + want.up_factors) * low_rank.flops_a_row(up.low_rank)
@@ -191,7 +187,7 @@ _SPEC = "str up_format, str down_format, str activation, ScalarType dtype, str c
 
 # Returns y and the last six of `Kept`.
 forward = operator(
-    f"_expert_mlp({tensors_named(Given._fields)}, {_SLOTS}, SymInt rows, bool training, {_SPEC})",
+    f"_expert_mlp({tensors_named(GIVEN)}, {_SLOTS}, SymInt rows, bool training, {_SPEC})",
     7,
     _forward,
     _forward_fake,
