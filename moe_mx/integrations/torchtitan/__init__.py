@@ -42,15 +42,10 @@ STOCK, _MIXIN = (
 
 
 @functools.cache
-def _quantized_class(parent: Any) -> Any:
-    """A subclass of `parent`, which may be a model's own subclass of the stock module, as gpt-oss's with biases is."""
-    if parent._grouped_mm is not STOCK._grouped_mm:
-        raise ValueError(
-            f"{parent.__name__} has a grouped GEMM of its own, which moe_mx would replace: "
-            "remove the converter or override that put it in the recipe"
-        )
+def subclass(mixin: type, parent: Any) -> Any:
+    """`parent` may be a model's own subclass of the stock module, as gpt-oss's with biases is."""
 
-    class Quantized(_MIXIN, parent):  # type: ignore[misc, valid-type]
+    class Ours(mixin, parent):  # type: ignore[misc]
         @dataclass(kw_only=True, slots=True)
         class Config(parent.Config):  # type: ignore[misc]
             moe_mx_config: moe_mx.Config
@@ -59,15 +54,20 @@ def _quantized_class(parent: Any) -> Any:
             super().__init__(config)
             self.moe_mx_config = config.moe_mx_config
 
-    Quantized.__name__ = Quantized.__qualname__ = f"MoeMx{parent.__name__}"
-    Quantized.Config.__qualname__ = f"{Quantized.__name__}.Config"
-    return Quantized
+    Ours.__name__ = Ours.__qualname__ = f"MoeMx{parent.__name__}"
+    Ours.Config.__qualname__ = f"{Ours.__name__}.Config"
+    return Ours
 
 
 @override(target=STOCK.Config, description="Expert GEMMs in MXFP8, by moe_mx")
 def experts(cfg: Any, **options: Any) -> Any:
     """`options` are the fields of `moe_mx.Config`, which the command line takes as JSON after the override's name."""
-    return derive(cfg, _quantized_class(cfg._owner).Config, moe_mx_config=moe_mx.Config(**options))
+    if cfg._owner._grouped_mm is not STOCK._grouped_mm:
+        raise ValueError(
+            f"{cfg._owner.__name__} has a grouped GEMM of its own, which moe_mx would replace: "
+            "remove the converter or override that put it in the recipe"
+        )
+    return derive(cfg, subclass(_MIXIN, cfg._owner).Config, moe_mx_config=moe_mx.Config(**options))
 
 
 @override(target=moe.RoutedExperts.Config, description="Routed experts as the fused MXFP8 layer of moe_mx")

@@ -1,6 +1,5 @@
 """torchtitan 0.3's routed experts as our fused layer."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from torchtitan.overrides.fused_swiglu import FusedGroupedExperts, fused_grouped
 import moe_mx
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp, sorted_expert_mlp
+from moe_mx.integrations.torchtitan import subclass
 from moe_mx.kernels.activations import Activation
 
 INTERLEAVED_SWIGLU = Activation("silu", interleaved=True)
@@ -24,21 +24,6 @@ INTERLEAVED_SWIGLU = Activation("silu", interleaved=True)
 def _local(parameter: Tensor) -> Tensor:
     """This rank's part, in the dtype that torchtitan's own experts compute in."""
     return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).bfloat16()
-
-
-def _swiglu_mlp(experts: Any) -> MLP:
-    up, down = Weight(_local(experts.w13).flatten(1, 2)), Weight(_local(experts.w2_EDF))
-    return MLP(up, down, INTERLEAVED_SWIGLU, experts.moe_mx_config)
-
-
-def _gpt_oss_mlp(experts: Any) -> MLP:
-    weight, bias = experts.mlp2_weight_EDF, _local(experts.mlp2_bias_ED)
-    if isinstance(weight, DTensor) and "tp" in (axes := weight.device_mesh.mesh_dim_names or ()):
-        # The results of these ranks are summed, so each adds its share of the bias. Each keeps the whole gradient.
-        share = bias.detach() / weight.device_mesh.size(axes.index("tp"))
-        bias = share + (bias - bias.detach())
-    up = Weight(_local(experts.mlp1_weight_EGD), _local(experts.mlp1_bias_EG))
-    return MLP(up, Weight(_local(weight), bias), experts.moe_mx_activation, experts.moe_mx_config)
 
 
 def _local_region(run: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
@@ -51,40 +36,48 @@ def _local_region(run: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Ten
     return y
 
 
-@functools.cache
-def _fused_class(parent: Any) -> Any:
-    is_gpt_oss = (parent.__module__, parent.__name__) == ("torchtitan.models.gpt_oss.moe", "GptOssGroupedExperts")
-    if parent is not FusedGroupedExperts and not is_gpt_oss:
+class _Fused:
+    """Replaces the forward of `FusedGroupedExperts`."""
+
+    def _mlp(self: Any) -> MLP:
+        up, down = Weight(_local(self.w13).flatten(1, 2)), Weight(_local(self.w2_EDF))
+        return MLP(up, down, INTERLEAVED_SWIGLU, self.moe_mx_config)
+
+    def forward(
+        self, x_RD: Tensor, num_tokens_per_expert_E: Tensor, routing: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """Takes rows sorted by expert, or with `routing`, tokens and their experts' ids and weights."""
+        x, mlp = x_RD.bfloat16(), self._mlp()
+        if routing is not None:
+            return _local_region(expert_mlp, x, *routing, mlp).type_as(x_RD)
+        offs = num_tokens_per_expert_E.cumsum(0, dtype=torch.int32)
+        return _local_region(sorted_expert_mlp, x, offs, None, mlp).type_as(x_RD)
+
+
+class _FusedGptOss(_Fused):
+    def __init__(self: Any, config: Any) -> None:
+        super().__init__(config)  # type: ignore[call-arg]
+        self.moe_mx_activation = Activation(interleaved=True, alpha=1.702, limit=self.swiglu_limit, offset=1)
+
+    def _mlp(self: Any) -> MLP:
+        weight, bias = self.mlp2_weight_EDF, _local(self.mlp2_bias_ED)
+        if isinstance(weight, DTensor) and "tp" in (axes := weight.device_mesh.mesh_dim_names or ()):
+            # The results of these ranks are summed, so each adds its share of the bias. Each keeps the whole gradient.
+            share = bias.detach() / weight.device_mesh.size(axes.index("tp"))
+            bias = share + (bias - bias.detach())
+        up = Weight(_local(self.mlp1_weight_EGD), _local(self.mlp1_bias_EG))
+        return MLP(up, Weight(_local(weight), bias), self.moe_mx_activation, self.moe_mx_config)
+
+
+def _mixin_for(parent: type) -> type:
+    if (parent.__module__, parent.__name__) == ("torchtitan.models.gpt_oss.moe", "GptOssGroupedExperts"):
+        return _FusedGptOss
+    if parent is not FusedGroupedExperts:
         raise ValueError(
             f"fused_experts does not know what {parent.__name__} computes: remove the converter that put it in the "
             "recipe, or use the override moe_mx.integrations.torchtitan.experts, which replaces only the GEMMs"
         )
-    mlp_of = _gpt_oss_mlp if is_gpt_oss else _swiglu_mlp
-
-    class Fused(parent):  # type: ignore[misc]
-        @dataclass(kw_only=True, slots=True)
-        class Config(parent.Config):  # type: ignore[misc]
-            moe_mx_config: moe_mx.Config
-
-        def __init__(self, config: Config) -> None:
-            super().__init__(config)
-            self.moe_mx_config = config.moe_mx_config
-            if is_gpt_oss:
-                self.moe_mx_activation = Activation(interleaved=True, alpha=1.702, limit=self.swiglu_limit, offset=1)
-
-        def forward(
-            self, x_RD: Tensor, num_tokens_per_expert_E: Tensor, routing: tuple[Tensor, Tensor] | None = None
-        ) -> Tensor:
-            """Takes rows sorted by expert, or with `routing`, tokens and their experts' ids and weights."""
-            x, mlp = x_RD.bfloat16(), mlp_of(self)
-            if routing is not None:
-                return _local_region(expert_mlp, x, *routing, mlp).type_as(x_RD)
-            offs = num_tokens_per_expert_E.cumsum(0, dtype=torch.int32)
-            return _local_region(sorted_expert_mlp, x, offs, None, mlp).type_as(x_RD)
-
-    Fused.__name__ = Fused.__qualname__ = f"MoeMx{parent.__name__}"
-    Fused.Config.__qualname__ = f"{Fused.__name__}.Config"
-    return Fused
+    return _Fused
 
 
 class MoeMxRoutedExperts(RoutedExperts):
@@ -110,5 +103,5 @@ def fused_config(cfg: Any, config: moe_mx.Config) -> Any:
     inner = cfg.inner_experts
     if inner._owner is GroupedExperts:
         inner = fused_grouped_experts(inner)  # one parameter for gate and up, saved under the stock keys
-    inner = derive(inner, _fused_class(inner._owner).Config, moe_mx_config=config)
+    inner = derive(inner, subclass(_mixin_for(inner._owner), inner._owner).Config, moe_mx_config=config)
     return derive(cfg, MoeMxRoutedExperts.Config, inner_experts=inner)
