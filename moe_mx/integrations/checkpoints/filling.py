@@ -17,7 +17,7 @@ from moe_mx.integrations.checkpoints.sources import Matrix, Source
 from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import ceil_div
 from moe_mx.nn.frozen import Frozen, freeze, make_trainable, parameters_of, projections
-from moe_mx.parallel.checkpoint.pieces import held
+from moe_mx.parallel.checkpoint.pieces import held, overlap
 
 # By projection and expert: how many values rounding changed, and the squared norms of the change and of the values.
 Changes = dict[tuple[str, int], list[float]]
@@ -26,10 +26,8 @@ Changes = dict[tuple[str, int], list[float]]
 def write(name: str, target: Tensor, x: Tensor, first: int = 0) -> None:
     """Copies x to `target[first : first + len(x)]`, as far as this rank holds that."""
     for offsets, piece in held(name, target).pieces.items():
-        start, stop = max(first, offsets[0]), min(first + len(x), offsets[0] + len(piece))
-        if start < stop:
-            box = [slice(offset, offset + size) for offset, size in zip(offsets[1:], piece.shape[1:], strict=True)]
-            piece[start - offsets[0] : stop - offsets[0]] = x[slice(start - first, stop - first), *box]
+        if boxes := overlap(offsets, piece.shape, (first, *[0] * (x.ndim - 1)), x.shape):
+            piece[boxes[0]] = x[boxes[1]]
 
 
 def _held_experts(name: str, target: Tensor) -> set[int]:

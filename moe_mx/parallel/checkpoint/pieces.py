@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,15 @@ def _stored_shape(name: str, tensor: DTensor) -> torch.Size:
     if tensor.ndim == 4 and tensor.shape[1] == 2 and "gate_up_proj" in name:
         return torch.Size([tensor.shape[0], 2 * tensor.shape[2], tensor.shape[3]])
     return tensor.shape
+
+
+def overlap(at: Sequence[int], shape: Sequence[int], other_at: Sequence[int], other_shape: Sequence[int]) -> Any:
+    """For two pieces of a tensor, by their offsets and shapes: the index into each of what both hold, or None."""
+    sides = zip(at, shape, other_at, other_shape, strict=True)
+    spans = [(max(ours, theirs), min(ours + m, theirs + n)) for ours, m, theirs, n in sides]
+    if any(start >= end for start, end in spans):
+        return None
+    return [tuple(slice(a - o, b - o) for (a, b), o in zip(spans, offsets, strict=True)) for offsets in (at, other_at)]
 
 
 def on_host(tensor: Held) -> Held:

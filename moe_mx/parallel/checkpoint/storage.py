@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moe_mx.files import sync
 from moe_mx.parallel.checkpoint.index import CheckpointError, Index, file_checksum
-from moe_mx.parallel.checkpoint.pieces import Held
+from moe_mx.parallel.checkpoint.pieces import Held, overlap
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], header: dict[str, str]) -> None:
@@ -52,17 +52,9 @@ def read_pieces(index: Index, tensors: dict[str, Held]) -> None:
     by_file = defaultdict(list)
     for name, (_, pieces) in tensors.items():
         for (offsets, target), piece in product(pieces.items(), index.tensors[name].pieces):
-            sides = zip(offsets, target.shape, piece.offsets, piece.shape, strict=True)
-            spans = [(max(ours, theirs), min(ours + m, theirs + n)) for ours, m, theirs, n in sides]
-            if all(start < end for start, end in spans):
-                by_file[piece.file].append((name, _window(target, offsets, spans), piece.offsets, spans))
+            if boxes := overlap(offsets, target.shape, piece.offsets, piece.shape):
+                by_file[piece.file].append((name, target[boxes[0]], boxes[1]))
     for file, wanted in by_file.items():
         with safe_open(index.folder / index.shards / file, "pt") as opened:
-            for name, target, offsets, spans in wanted:
-                target.copy_(_window(opened.get_tensor(name), offsets, spans))  # which is mapped, not read
-
-
-def _window(piece: Tensor, offsets: torch.Size, spans: list[tuple[int, int]]) -> Tensor:
-    for dim, (start, end) in enumerate(spans):
-        piece = piece.narrow(dim, start - offsets[dim], end - start)
-    return piece
+            for name, target, box in wanted:
+                target.copy_(opened.get_tensor(name)[box])  # which is mapped, not read

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor
 from moe_mx.config import Config
 from moe_mx.formats.codes import VALUES_AT_ONCE, Codes
 from moe_mx.formats.weight import LowRank
-from moe_mx.integrations.checkpoints.writing.gathering import shape_of, whole
+from moe_mx.integrations.checkpoints.writing.gathering import whole
 from moe_mx.integrations.checkpoints.writing.unwrapping import Layer, whole_copy
 from moe_mx.integrations.converter import is_transposed, runs_in_mxfp8
 from moe_mx.integrations.quantizing import config_of
 from moe_mx.nn.frozen import Frozen, frozen_of, projections
-from moe_mx.parallel.checkpoint.pieces import plain_tensors
+from moe_mx.parallel.checkpoint.pieces import held, plain_tensors
 from moe_mx.torch_internals import own_state
 
 RUNS = 64  # in a projection, so that the float32 copies of one run together are smaller than the layer's codes
@@ -56,7 +56,7 @@ class Projection:
         """[E, out, in], without the padding that its codes may have."""
         if self.frozen:
             return self.frozen.shapes[self.name]
-        experts, *sides = shape_of(self.name, self.weight)
+        experts, *sides = held(self.name, self.weight).shape
         return experts, *(sides[::-1] if self.transposed else sides)
 
     @property

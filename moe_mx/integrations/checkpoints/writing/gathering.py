@@ -5,12 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from moe_mx.parallel.checkpoint.pieces import held
-
-
-def shape_of(name: str, x: Tensor) -> torch.Size:
-    """The shape that it has without sharding."""
-    return held(name, x).shape
+from moe_mx.parallel.checkpoint.pieces import held, overlap
 
 
 def whole(name: str, x: Tensor, rows: slice | None = None) -> Tensor:
@@ -22,11 +17,9 @@ def whole(name: str, x: Tensor, rows: slice | None = None) -> Tensor:
     shape, pieces = held(name, x)
     first, stop, _ = (rows or slice(None)).indices(shape[0])
     result = torch.zeros((stop - first, *shape[1:]), dtype=x.dtype, device=x.device_mesh.device_type)
-    for (top, *offsets), piece in pieces.items():
-        low, high = max(first, top), min(stop, top + len(piece))
-        if low < high:
-            rest = (slice(offset, offset + size) for offset, size in zip(offsets, piece.shape[1:], strict=True))
-            result[low - first : high - first, *rest] = piece[low - top : high - top]
+    for offsets, piece in pieces.items():
+        if boxes := overlap((first, *[0] * (result.ndim - 1)), result.shape, offsets, piece.shape):
+            result[boxes[0]] = piece[boxes[1]]
     # Each byte is zero or is the right one, whichever ranks hold it, so the largest is exact.
     for group in x.device_mesh.get_all_groups():
         if group.size() > 1:
