@@ -6,7 +6,6 @@ That room then gives way to the projections, or to this rank's share of them, wh
 
 import contextlib
 import copy
-import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from moe_mx.integrations.checkpoints import saved
 from moe_mx.integrations.checkpoints.filling import Changes, Plan, plan_for, write
 from moe_mx.integrations.checkpoints.load_report import LoadReport
 from moe_mx.integrations.checkpoints.schemes import Scheme
-from moe_mx.integrations.checkpoints.shards import Shards
+from moe_mx.integrations.checkpoints.shards import Shards, read_json
 from moe_mx.integrations.checkpoints.sources import sources_of
 from moe_mx.integrations.checkpoints.tensors import stored_tensors
 from moe_mx.nn.frozen import measure_range, projections
@@ -102,12 +101,8 @@ def _take_scheme(source: str, config: Any, find: Callable[[str], Path | None]) -
             if (settings := vars(part).pop(name, None)) is not None:
                 scheme.add(settings)
     if file := find("hf_quant_config.json"):
-        try:
-            settings = json.loads(file.read_bytes())
-            settings = settings.get("quantization", settings)
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{file} is damaged ({error}): download or copy it again") from None
-        scheme.add(settings)
+        settings = read_json(file)
+        scheme.add(settings.get("quantization", settings))
     return scheme
 
 

@@ -25,15 +25,23 @@ def _open(path: Path) -> Any:
         raise ValueError(f"{path} is damaged ({error}): download or copy it again") from None
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        names = json.loads(path.read_bytes())["weight_map"]
-        if all(Path(name).name == name for name in names.values()):
-            return names
-        cause = "it names a file outside its folder"
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{type(error).__name__}: {error}"
-    raise ValueError(f"{path} is damaged ({cause}): it must be JSON with a weight_map from tensors to shards")
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}): it must be JSON") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged: it holds a {type(content).__name__}, but must hold an object")
+    return content
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    names = read_json(path).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ValueError(f"{path} is damaged: it must have a weight_map from tensors to shards")
+    if any(Path(name).name != name for name in names.values()):
+        raise ValueError(f"{path} is damaged: it names a file outside its folder")
+    return names
 
 
 class Shards:

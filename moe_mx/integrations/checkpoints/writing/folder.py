@@ -19,9 +19,10 @@ from torch import nn
 
 from moe_mx.files import sync
 from moe_mx.integrations.checkpoints import saved
+from moe_mx.integrations.checkpoints.shards import read_json
 from moe_mx.integrations.checkpoints.writing import files, formats
 from moe_mx.integrations.checkpoints.writing.naming import skip_list
-from moe_mx.integrations.checkpoints.writing.origin import copy_companions, read_json
+from moe_mx.integrations.checkpoints.writing.origin import copy_companions
 from moe_mx.integrations.checkpoints.writing.report import ExportReport
 from moe_mx.integrations.checkpoints.writing.stream import Pairs, Stream
 from moe_mx.parallel.agreement import together

@@ -1,6 +1,5 @@
 """The checkpoint that a model was loaded from, for what it holds beside the model: files, towers and other tensors."""
 
-import json
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moe_mx.integrations.checkpoints.schemes import Scheme
-from moe_mx.integrations.checkpoints.shards import INDEX, SINGLE, Shards
+from moe_mx.integrations.checkpoints.shards import INDEX, SINGLE, Shards, read_json
 from moe_mx.integrations.checkpoints.tensors import stored_tensors
 from moe_mx.kernels.operands import BLOCK, TILE
 
@@ -24,16 +23,6 @@ TOKENIZER = (
 )
 TEMPLATES = ("chat_template*", "additional_chat_templates/*")
 OTHERS = ("*processor*.json", "audio_tokenizer*", "spk_dict.pt", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error}): it must be JSON") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is damaged: it holds a {type(content).__name__}, but must hold an object")
-    return content
 
 
 def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
