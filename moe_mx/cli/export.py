@@ -1,7 +1,6 @@
 """`moe-mx export`: a Hugging Face MoE, and perhaps an adapter, as a checkpoint to serve."""
 
 import argparse
-import importlib.util
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from moe_mx.errors import UsageError
+from moe_mx.errors import UsageError, require
 from moe_mx.formats.codes import REGIONS
 from moe_mx.integrations.checkpoints.api import EXPORT_FORMATS, export_pretrained, load_pretrained
 
@@ -95,9 +94,7 @@ def _export(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for package in ("transformers", "accelerate", *["peft"] * bool(args.adapter)):
-        if not importlib.util.find_spec(package):
-            raise UsageError(f"this needs {package}: pip install {package}")
+    require("this", "transformers", "accelerate", *["peft"] * bool(args.adapter))
     from moe_mx.integrations.checkpoints.writing.folder import check_folder
 
     try:

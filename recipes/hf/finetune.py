@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from moe_mx.config import Config
-from moe_mx.errors import UsageError
+from moe_mx.errors import UsageError, require
+from moe_mx.integrations.checkpoints.writing.gathering import whole
 from moe_mx.integrations.conversion import convert
 from moe_mx.parallel import Layout
 from moe_mx.recipes.data.corpus import Sequences, Stream
@@ -91,7 +92,7 @@ def _check_options(args: argparse.Namespace) -> None:
     if args.lora and args.only:
         raise UsageError("--lora trains adapters, and --only the model's own parameters; give one of them")
     if args.lora:
-        lora.check_installed()
+        require("--lora", "peft", "accelerate")
 
 
 def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
@@ -185,13 +186,11 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     loss.packing = packing_method(model, training.sequence_length) if packs and is_spread else packing
 
     def write(draft: Path) -> None:
-        if not args.lora:
-            result.write_model(model, draft, codes, ranks)
-        elif layout is None:
-            lora.write_adapter(model, base, draft, None)
+        if args.lora:
+            trained = {name: whole(name, p).cpu() for name, p in model.named_parameters() if p.requires_grad}
+            ranks.first(lambda: lora.write_adapter(model, base, draft, trained))
         else:
-            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-            spreading.gather(trained, out, ranks, functools.partial(lora.write_adapter, model, base, draft))
+            result.write_model(model, draft, codes, ranks)
 
     def finish(stops: Sequence[int]) -> None:
         result.save(write, base, stops, out, ranks)

@@ -1,6 +1,5 @@
 """`finetune --lora`: PEFT adapters on a model's experts."""
 
-import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +17,6 @@ from moe_mx.recipes.hf.pretrained import Pretrained
 MAX_RANK = 1024
 ALL_LINEAR, PREFIX = "all-linear", "base_model.model."  # as PEFT spells them
 LEARNING_RATE = 2e-4  # An adapter starts from zero, and wants larger steps than weights do.
-
-
-def check_installed() -> None:
-    for package in ("peft", "accelerate"):
-        if importlib.util.find_spec(package) is None:
-            raise UsageError(f"--lora needs {package}: pip install {package}")
 
 
 def add_adapters(model: Any, rank: int, modules: Sequence[str], base: Pretrained) -> Any:
@@ -73,8 +66,8 @@ def summary(model: Any) -> str:
     return f"adapters on {experts} projections of the experts, and on {len(adapted) - experts} dense layers"
 
 
-def write_adapter(model: Any, base: Pretrained, draft: Path, tensors: dict[str, Tensor] | None) -> None:
-    """tensors: the adapter's, if the model's own are sharded."""
+def write_adapter(model: Any, base: Pretrained, draft: Path, tensors: dict[str, Tensor]) -> None:
+    """tensors: the adapter's, whole."""
     model.save_pretrained(draft, state_dict=tensors, save_embedding_layers=False)
     (draft / "README.md").unlink(missing_ok=True)  # a blank model card
     base.tokenizer.save_pretrained(draft)

@@ -1,19 +1,16 @@
 """A transformers model under torchrun."""
 
-import shutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_mx.errors import UsageError
 from moe_mx.formats.trainable import TrainableCodes
-from moe_mx.parallel import Layout, checkpoint
+from moe_mx.parallel import Layout
 from moe_mx.recipes.run.ranks import Ranks
 
 
@@ -55,21 +52,3 @@ def _broadcast(modules: list[nn.Module], floats: torch.dtype, device: torch.devi
                     dist.broadcast(values if tensor.is_meta else values.copy_(tensor.detach()), 0)
                     moved[tensor] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
                 tensors[name] = moved[tensor]
-
-
-def gather(tensors: dict[str, Tensor], out: Path, ranks: Ranks, use: Callable[[dict[str, Tensor]], None]) -> None:
-    """The shards meet on the disk, and rank 0 calls `use` with the whole tensors."""
-    shards = out / ".shards.partial"
-    ranks.first(lambda: shutil.rmtree(shards, ignore_errors=True))
-    checkpoint.save(shards, tensors)
-
-    def read() -> None:
-        try:
-            checkpoint.export(shards, shards / "whole")
-            use(load_file(shards / "whole"))
-        except checkpoint.CheckpointError as error:
-            raise UsageError(str(error)) from None
-        finally:
-            shutil.rmtree(shards)
-
-    ranks.first(read)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from moe_mx.config import Config
-from moe_mx.errors import UsageError
-from moe_mx.kernels.registry import KernelUnavailable, kernels_used
+from moe_mx.errors import UsageError, require
+from moe_mx.kernels.registry import kernels_used
 from moe_mx.parallel import checkpoint
 from moe_mx.parallel.agreement import check_same
 from moe_mx.recipes.data.corpus import Corpus, Sequences, Stream
@@ -29,7 +29,6 @@ from moe_mx.recipes.run.loop import take_steps
 from moe_mx.recipes.run.options import check_shared_arguments
 from moe_mx.recipes.run.plot import NO_MATPLOTLIB, held_out_losses, plot_losses
 from moe_mx.recipes.run.ranks import Ranks, start_ranks
-from moe_mx.recipes.run.report import check_wandb
 from moe_mx.recipes.run.settings import Training, defaults_of
 from moe_mx.recipes.run.stopping import stop_requests
 
@@ -53,7 +52,7 @@ def plain_messages() -> Iterator[None]:
     """Turns what a machine or a disk can do to a run into messages."""
     try:
         yield
-    except (KernelUnavailable, checkpoint.CheckpointError, OSError) as error:
+    except (checkpoint.CheckpointError, OSError) as error:
         raise UsageError(str(error)) from None
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator has no exception of its own.
@@ -107,7 +106,7 @@ def _checked(recipe: Recipe, args: argparse.Namespace, ranks: Ranks) -> Recipe:
     if recipe.training.trainable_codes and args.precision == "bf16":
         raise UsageError("--trainable-codes keeps the experts in FP8, and --precision bf16 does not; give one of them")
     if args.wandb and ranks.rank == 0:
-        check_wandb()
+        require("--wandb", "wandb")
     return recipe
 
 

@@ -1,6 +1,5 @@
 """Where a run's rows go: the progress bar, metrics.jsonl and, on request, wandb."""
 
-import importlib.util
 import json
 import math
 import os
@@ -13,13 +12,6 @@ from tqdm import tqdm
 from moe_mx.errors import UsageError
 from moe_mx.kernels.registry import kernels_used
 from moe_mx.recipes.run.folder import METRICS, Row, rewind_metrics
-
-
-def check_wandb() -> None:
-    # An earlier run's folder named wandb would pass for an empty package.
-    spec = importlib.util.find_spec("wandb")
-    if spec is None or spec.origin is None:
-        raise UsageError("--wandb needs the wandb package: pip install wandb")
 
 
 def kernel_names() -> list[str]:

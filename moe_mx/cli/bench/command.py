@@ -20,7 +20,6 @@ from moe_mx.cli.bench.suites import Case
 from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.config import BACKENDS, Config
 from moe_mx.errors import UsageError
-from moe_mx.kernels.registry import KernelUnavailable
 
 SUITES = ("op", "layer", "sweep", "others", "changing", "host", "linear", "parallel")
 ALL = ("op", "layer", "sweep")
@@ -172,28 +171,18 @@ def _run_suite(suite: str, cases: Iterator[Case], setup: Setup, run: dict[str, A
 def run(args: argparse.Namespace) -> int:
     _check(args)
     if args.suite == ["parallel"]:
-        return _run_parallel(args)
+        from moe_mx.cli.bench import parallel  # torch.distributed takes seconds to import
+
+        return parallel.run(args, {name: _shape(name, "parallel") for name in args.shape or ["qwen3-30b"]})
     cases = list(_cases(args))
     clock = Clock(torch.device(args.device), args.seconds, args.graphs)
     config = Config(scales=args.scales, backend=args.backend)
     setup = Setup(clock, config, args.skew, None if args.kernels == "off" else args.kernels, not args.no_peers)
-    try:
-        if not args.compile_only:
-            return _time(cases, setup, args.out)
-        for line in suites.compile_in_parallel(cases, setup):
-            print(line, flush=True)
-        return 0
-    except KernelUnavailable as error:
-        raise UsageError(str(error)) from error
-
-
-def _run_parallel(args: argparse.Namespace) -> int:
-    from moe_mx.cli.bench import parallel  # torch.distributed takes seconds to import
-
-    try:
-        return parallel.run(args, {name: _shape(name, "parallel") for name in args.shape or ["qwen3-30b"]})
-    except KernelUnavailable as error:
-        raise UsageError(str(error)) from error
+    if not args.compile_only:
+        return _time(cases, setup, args.out)
+    for line in suites.compile_in_parallel(cases, setup):
+        print(line, flush=True)
+    return 0
 
 
 def _time(cases: list[Case], setup: Setup, out: Path | None) -> int:

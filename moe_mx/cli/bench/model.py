@@ -1,11 +1,9 @@
 """The shape of a transformers model's expert layer, from its config alone."""
 
-import importlib.util
-
 import torch
 
 from moe_mx.cli.bench.shapes import LayerShape
-from moe_mx.errors import UsageError
+from moe_mx.errors import UsageError, require
 from moe_mx.integrations.conversion import convert
 
 # What the families' configs call the number of experts per token.
@@ -14,8 +12,7 @@ TOP_K_NAMES = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
 
 def layer_of(model: str, tokens: int) -> LayerShape:
     """The model is built on the meta device, so no weights are read or made, and no code of its own is run."""
-    if not importlib.util.find_spec("transformers"):
-        raise UsageError("--model needs transformers, which the finetune extra installs")
+    require("--model", "transformers")
     import transformers
 
     from moe_mx.integrations.transformers.experts import read_mlp
