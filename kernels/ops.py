@@ -265,13 +265,14 @@ def bias_gradients(
 
 
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates, backend: str) -> None:
-    """One step of Adafactor without momentum in each 128 x 128 tile of matrices of this shape. grad is contiguous.
+    """One step of Adafactor in each 128 x 128 tile of matrices of this shape. grad is contiguous.
 
     With R and C the new `moments` and t the new `steps`, u = grad * sqrt(sum(R) * (1 - beta^t) / (R C)), scaled down to
-    an RMS of 1 if it is above. w -= lr * (u + weight_decay * w), rounded up or down by the hash of `seeds` and t that
-    the reference has. Codes take the least power of two times their old scale that holds their tile.
+    an RMS of 1 if it is above. A `velocity` v becomes momentum * v + (1 - momentum) * u, and u then is
+    v / (1 - momentum^t). w -= lr * (u + weight_decay * w), rounded up or down by the hash of `seeds` and t that the
+    reference has, as is a bfloat16 v. Codes take the least power of two times their old scale that holds their tile.
     A tile whose gradient is zero or not finite keeps its weights and its state.
     """
-    addresses = grad.data_ptr() | out.weights.data_ptr() | (0 if out.remainder is None else out.remainder.data_ptr())
-    traits = () if shape[2] % 8 or addresses % 16 else (ALIGNED_ROWS,)
+    askew = any(x.data_ptr() % 16 for x in (grad, out.weights, out.remainder, out.velocity) if x is not None)
+    traits = () if shape[2] % 8 or askew else (ALIGNED_ROWS,)
     dispatch(_request("update_tiles", grad, backend, traits=traits), grad, shape, out, rates)

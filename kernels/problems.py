@@ -326,11 +326,12 @@ def update_tiles(
     shape: tuple[int, int, int] = (2, 150, 144),
     dtype: torch.dtype = BF16,
     scales: torch.dtype = torch.uint8,
+    momentum: bool = True,
 ) -> Arguments:
     """Its first tile's gradient is not finite, and the first tile of its last matrix has none."""
     grad, grid = random(*shape, dtype=dtype), (shape[0], ceil_div(shape[1], TILE), ceil_div(shape[2], TILE))
     grad[-1, :TILE, :TILE], grad[0, 0, 0] = 0.0, torch.inf
-    weights: list[Any] = [random(1, *shape, dtype=torch.float32)[0].to(stored), None, None]
+    weights: list[Any] = [random(1, *shape, dtype=torch.float32)[0].to(stored), None, None, None]
     if stored == torch.uint8:
         powers = _integers(5, *grid) + 118
         weights[:2] = (
@@ -338,9 +339,11 @@ def update_tiles(
             _integers(256, *shape).to(torch.int8),
         )
         weights[2] = powers.byte() if scales == torch.uint8 else (powers - 126.7).exp2().float()
+    elif momentum:
+        weights[3] = random(2, *shape, dtype=torch.float32)[1].to(stored)
     moments, steps = _integers(97, *grid, 2 * TILE).float(), _integers(9, *grid).int()
     state = moments, steps, _integers(1 << 31, *grid).int(), torch.zeros(1, dtype=torch.int64)
-    return {"grad": grad, "shape": shape, "out": Trained(*weights, *state), "rates": Rates(0.2, 0.1, 0.9)}  # type: ignore[call-arg]
+    return {"grad": grad, "shape": shape, "out": Trained(*weights, *state), "rates": Rates(0.2, 0.1, 0.8, 0.9)}  # type: ignore[call-arg]
 
 
 def _both_modes(problem: Callable[..., Arguments]) -> list[Callable[[], Arguments]]:

@@ -23,6 +23,7 @@ class Trained(NamedTuple):
     weights: Tensor  # float32, bfloat16, or uint8 codes
     remainder: Tensor | None  # int8, for each code
     scales: Tensor | None  # for each tile of codes: e8m0, or float32
+    velocity: Tensor | None  # like weights that are floats: the running mean of their updates, if they have momentum
     moments: Tensor  # float32, 256 a tile: running means of the sum of g^2 over each row, and then over each column
     steps: Tensor  # int32, for each tile: the updates that it has had
     seeds: Tensor  # int32, for each tile
@@ -32,12 +33,22 @@ class Trained(NamedTuple):
 class Rates(NamedTuple):
     lr: float
     weight_decay: float
+    momentum: float
     beta: float
 
-    def for_kernels(self) -> tuple[float, float, float, float, float]:
-        """lr, the share of a weight that decays, beta, 1 - beta and log2(beta), worked out in float64."""
-        lr, weight_decay, beta = self
-        return lr, lr * weight_decay, beta, 1 - beta, math.log2(beta) if beta else -1e3
+    def for_kernels(self) -> dict[str, float]:
+        """Worked out in float64. decay is the share of a weight that goes, and a gain is 1 less its beta."""
+        lr, weight_decay, momentum, beta = self
+        return {
+            "lr": lr,
+            "decay": lr * weight_decay,
+            "momentum": momentum,
+            "momentum_gain": 1 - momentum,
+            "log2_momentum": math.log2(momentum) if momentum else -1e3,
+            "beta": beta,
+            "gain": 1 - beta,
+            "log2_beta": math.log2(beta) if beta else -1e3,
+        }
 
 
 def joined(codes: Tensor, remainder: Tensor) -> Tensor:

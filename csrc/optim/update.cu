@@ -10,13 +10,13 @@ struct UpdateArgs {
   const void* grad;
   void* weights;
   u8* remainder;
-  void* scales;
+  void *scales, *velocity;
   float* moments;
   int* steps;
   const int* seeds;
   u64* skipped;
   int rows, columns;
-  float lr, decay, beta, gain, log2_beta;  // gain is 1 - beta
+  float lr, decay, momentum, momentum_gain, log2_momentum, beta, gain, log2_beta;
 };
 
 DEVICE u32 mix(u32 x) {
@@ -29,6 +29,9 @@ DEVICE float warp_sum(float x) {
   UNROLL for (int lane = 1; lane < 32; lane *= 2) x += __shfl_xor_sync(ALL_LANES, x, lane);
   return x;
 }
+
+// 1 - beta^steps, whose two terms would cancel.
+DEVICE float share_seen(int steps, float log2_beta) { return -expm1f(steps * log2_beta * 0.69314718f); }
 
 template <int COUNT>
 DEVICE float sum_of(const float* values) {
@@ -89,6 +92,24 @@ struct Weights {
     const float lost = w - nearest - step;
     const float other = __uint_as_float((__float_as_uint(lost) ^ bits) & SIGN ? bits - 1 : bits + 1);
     return (noise + 0.5f) * 0x1p-16f * fabsf(other - nearest) < fabsf(lost) ? other : nearest;
+  }
+
+  // Takes updates at a rate of 1, and leaves their running means times `rate`.
+  DEVICE static void add_momentum(const UpdateArgs& args, i64 at, int rows, float (&step)[8][8], const Lines& lines,
+                                  float rate) {
+    const Eight<float> of_columns = lines.of_columns(lines.noise);
+    W* next = static_cast<W*>(args.velocity) + at;
+    UNROLL for (int i = 0; i < 8; ++i, next += args.columns) {
+      const Eight<W> old = Eight<W>::load(next, i < rows);
+      const u32 of_row = __float_as_uint(lines.noise[patch_row() + i]);
+      float kept[8];
+      UNROLL for (int j = 0; j < 8; ++j) {
+        const float mean = fmaf(args.momentum, old[j], args.momentum_gain * step[i][j]);
+        kept[j] = same<W, bf16> ? rounded(mean, 0, of_row ^ of_columns.words[j]) : mean;
+        step[i][j] = mean * rate;
+      }
+      if (i < rows) Eight<W>::of(kept).store(next);
+    }
   }
 
   DEVICE void update(const UpdateArgs& args, i64 at, int rows, float (&step)[8][8], const Lines& lines) {
@@ -212,11 +233,15 @@ void update_tiles(const __grid_constant__ UpdateArgs args) {
   }
   updates_of_warps[warp] = warp_sum(updates);
   __syncthreads();
-  const float correction = sqrtf(-expm1f(steps * args.log2_beta * 0.69314718f));  // 1 - beta^steps would cancel
-  const float rate = args.lr * fminf(correction, rsqrtf(sum_of<WARPS>(updates_of_warps) / (height * width)));
+  const bool has_momentum = !same<W, e4m3> && args.velocity;
+  const float correction = sqrtf(share_seen(steps, args.log2_beta));
+  const float clip = fminf(correction, rsqrtf(sum_of<WARPS>(updates_of_warps) / (height * width)));
+  const float rate = has_momentum ? clip : args.lr * clip;
   UNROLL for (int i = 0; i < 8; ++i) {
     const float factor = fminf(of_rows[i] * root * rate, 3e38f);  // a row without a gradient has a huge one
     UNROLL for (float& each : step[i]) each *= factor;
   }
+  if constexpr (!same<W, e4m3>)
+    if (has_momentum) weights.add_momentum(args, at, rows, step, lines, args.lr / share_seen(steps, args.log2_momentum));
   weights.update(args, at, rows, step, lines);
 }

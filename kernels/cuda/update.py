@@ -14,7 +14,6 @@ UPDATE = Entry("optim/update.cu", "update_tiles", TILE_THREADS)
 @cuda_kernel("update_tiles", needs=(ALIGNED_ROWS,))
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates) -> None:
     template = grad.dtype, out.weights.dtype, torch.uint8 if out.scales is None else out.scales.dtype
-    numbers = dict(zip(("lr", "decay", "beta", "gain", "log2_beta"), rates.for_kernels(), strict=True))
     launch(
         UPDATE,
         template,
@@ -24,5 +23,5 @@ def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates:
         **out._asdict(),
         rows=shape[1],
         columns=shape[2],
-        **numbers,
+        **rates.for_kernels(),
     )

@@ -65,6 +65,18 @@ def _direction(g: Tensor, out: Trained, counts: Tensor, beta: float) -> tuple[Te
     return u.mul_(_each(torch.minimum((1 - beta ** out.steps.double()).sqrt().float(), 1 / rms))), moved
 
 
+def _to_bfloat16(x: Tensor, noise: Tensor) -> Tensor:
+    return ((x.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16)
+
+
+def _with_momentum(u: Tensor, out: Trained, momentum: float, noise: Tensor, moved: Tensor) -> Tensor:
+    if out.velocity is None:
+        return u
+    u.mul_(1 - momentum).add_(_tiles(out.velocity), alpha=momentum)
+    _put(out.velocity, _to_bfloat16(u, noise) if out.velocity.dtype == torch.bfloat16 else u, moved)
+    return u.div_(_each((1 - momentum ** out.steps.double()).float()))
+
+
 def _step_codes(out: Trained, step: Tensor, decay: float, noise: Tensor, moved: Tensor) -> None:
     assert out.remainder is not None and out.scales is not None
     scales = out.scales if out.scales.is_floating_point() else (out.scales.int() << 23).view(torch.float32)
@@ -84,7 +96,7 @@ def _step_floats(out: Trained, step: Tensor, decay: float, noise: Tensor, moved:
     w = _tiles(out.weights).float()
     nearest = w - step.add_(w, alpha=decay)
     if out.weights.dtype == torch.bfloat16:
-        return _put(out.weights, ((nearest.view(torch.int32) + noise) >> 16).short().view(torch.bfloat16), moved)
+        return _put(out.weights, _to_bfloat16(nearest, noise), moved)
     lost = w - nearest - step
     other = (nearest.view(torch.int32) + torch.where(lost.signbit() == nearest.signbit(), 1, -1).int()).view(w.dtype)
     _put(out.weights, torch.where((noise + 0.5) / 65536 * (other - nearest).abs() < lost.abs(), other, nearest), moved)
@@ -94,16 +106,19 @@ def _step_floats(out: Trained, step: Tensor, decay: float, noise: Tensor, moved:
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates) -> None:
     count, rows, cols = shape
     grid = count, ceil_div(rows, TILE), ceil_div(cols, TILE)
-    of_weights = [None if x is None else x.view(shape) for x in (grad, *out[:2])]
-    of_tiles = [None if x is None else x.view(*grid, -1).squeeze(3) for x in out[2:6]]
+    of_weights = [None if x is None else x.view(shape) for x in (grad, *out[:2], out.velocity)]
+    of_tiles = [None if x is None else x.view(*grid, -1).squeeze(3) for x in (out.scales, *out[4:7])]
     heights, widths = ((size - torch.arange(0, size, TILE, device=grad.device)).clamp(max=TILE) for size in shape[1:])
     run, band = max(1, VALUES_AT_ONCE // (rows * cols)), max(1, VALUES_AT_ONCE // (TILE * cols))
     for some in (slice(first, first + run) for first in range(0, count, run)):
         for top in range(0, grid[1], band):
-            g, *weights = (None if x is None else x[some, top * TILE : (top + band) * TILE] for x in of_weights)
-            state = (None if x is None else x[some, top : top + band] for x in of_tiles)
-            part = Trained(*weights, *state, out.skipped)  # type: ignore[arg-type, call-arg]
+            g, *weights, velocity = (
+                None if x is None else x[some, top * TILE : (top + band) * TILE] for x in of_weights
+            )
+            scales, *state = (None if x is None else x[some, top : top + band] for x in of_tiles)
+            part = Trained(*weights, scales, velocity, *state, out.skipped)  # type: ignore[arg-type, call-arg]
             assert g is not None
             u, moved = _direction(_tiles(g).float(), part, heights[top : top + band, None] * widths, rates.beta)
-            step = _step_floats if out.remainder is None else _step_codes
-            step(part, u.mul_(rates.lr), rates.lr * rates.weight_decay, _noise(part, u.shape[2]), moved)
+            step, noise = _step_floats if out.remainder is None else _step_codes, _noise(part, u.shape[2])
+            u = _with_momentum(u, part, rates.momentum, noise, moved)
+            step(part, u.mul_(rates.lr), rates.lr * rates.weight_decay, noise, moved)

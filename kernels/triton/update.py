@@ -9,6 +9,6 @@ from moe_mx.kernels.updates import Rates, Trained
 
 @register("update_tiles")
 def update_tiles(grad: Tensor, shape: tuple[int, int, int], out: Trained, rates: Rates) -> None:
-    (_, rows, cols), numbers = shape, rates.for_kernels()
+    (_, rows, cols), numbers = shape, rates.for_kernels().values()
     whole = not (rows % TILE or cols % TILE)
     launch("update.update_tiles", out.steps.numel(), grad.device, grad, *out, rows, cols, *numbers, whole, num_warps=16)

@@ -23,12 +23,13 @@ VERSION = 1
 
 
 class TileAdafactor(TakesLossScale, Optimizer):
-    """Adafactor without momentum, factored and clipped within each 128 x 128 tile. Its state is 1/16 byte a weight.
+    """Adafactor, factored and clipped within each 128 x 128 tile. For experts its state is 1/16 byte a weight.
 
     It trains float32, bfloat16 and trainable codes, and rounds at random, so that small updates add up. The rounding
     follows from the state alone. A tile whose gradient is zero or not finite keeps its weights and its state.
 
     lr, weight_decay: as in AdamW. beta: AdamW's second.
+    momentum: AdamW's first beta, for all but stacks of matrices such as experts. It takes a copy of those parameters.
     in_backward: steps each parameter as soon as its gradient is complete, and frees that gradient, so there is none
         to accumulate, clip or unscale. Call `step` after each backward pass all the same. With several ranks, what is
         not sharded over all of them, in whole tiles, waits for `step`.
@@ -40,12 +41,13 @@ class TileAdafactor(TakesLossScale, Optimizer):
         lr: float,
         *,
         weight_decay: float = 0.0,
-        beta: float = 0.99,
+        momentum: float = 0.9,
+        beta: float = 0.95,
         in_backward: bool = False,
     ) -> None:
         self._begin()
-        defaults = {"lr": lr, "weight_decay": weight_decay, "beta": beta, "in_backward": in_backward}
-        super().__init__(params, defaults | {"version": VERSION})
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "beta": beta}
+        super().__init__(params, defaults | {"in_backward": in_backward, "version": VERSION})
         self._check_ranks()
 
     def _begin(self) -> None:
@@ -71,7 +73,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
             raise
         for number, parameter, group in self._numbered():
             if group is param_group and parameter.requires_grad and not parameter.is_meta:
-                self.state[parameter] = tiles.new_state(parameter, number)
+                self.state[parameter] = tiles.new_state(parameter, number, group["momentum"] > 0)
         self._watch(len(self.param_groups) - 1)
 
     def _numbered(self) -> Iterator[tuple[int, Tensor, dict[str, Any]]]:
@@ -100,14 +102,19 @@ class TileAdafactor(TakesLossScale, Optimizer):
         _check_parameter(parameter)
         if grad.layout != torch.strided:
             raise TypeError("a gradient is sparse, but TileAdafactor needs dense ones: pass sparse=False to its module")
+        rates = Rates(float(group["lr"]), float(group["weight_decay"]), float(group["momentum"]), float(group["beta"]))
         if not state:
-            state |= tiles.new_state(parameter, next(n for n, each, _ in self._numbered() if each is parameter))
+            state |= tiles.new_state(parameter, next(n for n, each, _ in self._numbered() if each is parameter), False)
         device = grad.device
         if state["steps"].device != device:  # the model has moved
-            state |= {field: state[field].to(device) for field in tiles.FIELDS}
+            state |= {field: x.to(device) for field, x in state.items()}
+        if "velocity" in state:
+            if state["velocity"].dtype != parameter.dtype:  # or has been cast
+                state["velocity"] = state["velocity"].to(parameter.dtype)
+        elif rates.momentum and tiles.takes_momentum(parameter):
+            state["velocity"] = tiles.new_velocity(parameter)
         if device not in self._skipped:
             self._skipped[device] = torch.zeros(1, dtype=torch.int64, device=device)
-        rates = Rates(float(group["lr"]), float(group["weight_decay"]), float(group["beta"]))
         tiles.step(parameter, grad, state, self._skipped[device], rates)
 
     @torch.no_grad()
@@ -174,16 +181,16 @@ class TileAdafactor(TakesLossScale, Optimizer):
         states, keys = {}, (key for group in saved_groups for key in group["params"])
         for key, (number, parameter, _) in zip(keys, self._numbered(), strict=True):
             if saved := state_dict["state"].get(key):
-                states[parameter] = tiles.new_state(parameter, number)
+                states[parameter] = tiles.new_state(parameter, number, "velocity" in saved)
                 for field, own in states[parameter].items():
-                    if (saved[field].shape, saved[field].dtype) != (own.shape, own.dtype):
+                    if saved[field].shape != own.shape or (saved[field].dtype != own.dtype and field != "velocity"):
                         raise ValueError(
                             f"{field} of parameter {key} is {saved[field].dtype} {list(saved[field].shape)} in "
                             f"state_dict, but must be {own.dtype} {list(own.shape)}"
                         )
                     tiles.fill(own, saved[field])
         pairs = zip(saved_groups, self.param_groups, strict=True)
-        groups = [saved | {"in_backward": own["in_backward"]} for saved, own in pairs]
+        groups = [own | saved | {"in_backward": own["in_backward"]} for saved, own in pairs]
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(states)
 
@@ -214,7 +221,7 @@ def _check_parameter(parameter: Tensor) -> None:
 
 
 def _check_options(group: dict[str, Any]) -> None:
-    for name, end in (("lr", math.inf), ("weight_decay", math.inf), ("beta", 1)):
+    for name, end in (("lr", math.inf), ("weight_decay", math.inf), ("momentum", 1), ("beta", 1)):
         if isinstance(value := group[name], bool) or not isinstance(value, int | float | Tensor):
             raise TypeError(f"{name} is {value!r}, but must be a number")
         if not 0 <= value < end:

@@ -26,6 +26,11 @@ def _is_flattened(parameter: Tensor) -> bool:
     return small and not isinstance(local(parameter), TrainableCodes)
 
 
+def takes_momentum(parameter: Tensor) -> bool:
+    """Stacks of matrices, which is how experts are held, go without: they are most of a model, and learn as well."""
+    return parameter.ndim <= 2 or _is_flattened(parameter)
+
+
 @functools.cache
 def _cut(shape: tuple[int, ...], flattened: bool) -> tuple[tuple[int, int, int], tuple[int, ...]]:
     """Its matrices' count, rows and columns, and the shape of a tensor with an entry for each tile."""
@@ -61,7 +66,11 @@ def fill(target: Tensor, source: Tensor) -> None:
     local(target).copy_(source[_box(target)] if whole else local(source))
 
 
-def new_state(parameter: Tensor, number: int) -> State:
+def new_velocity(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+
+
+def new_state(parameter: Tensor, number: int, momentum: bool) -> State:
     """A tile's seed follows from its parameter's number and its place there, on whichever rank it lies."""
     flattened, whole = _is_flattened(parameter), cuts_tiles(parameter)
     grid, own = (_cut(x.shape, flattened)[1] for x in (parameter, parameter if whole else local(parameter)))
@@ -71,34 +80,44 @@ def new_state(parameter: Tensor, number: int) -> State:
         state[field] = zeros if whole else spread_like(parameter, zeros, (*grid[:-1], grid[-1] * each))
     places = torch.arange(math.prod(grid), device=zeros.device).view(grid)
     fill(state["seeds"], (places + number * 0x9E3779B1) & 0x7FFFFFFF)
-    return state
+    return state | ({"velocity": new_velocity(parameter)} if momentum and takes_momentum(parameter) else {})
+
+
+def _alone(x: Any) -> Tensor:
+    """This rank's part of a DTensor in its place, among zeros."""
+    whole: Tensor = local(x).new_zeros(x.shape)
+    whole[_box(x)] = local(x)
+    return whole
 
 
 def step(parameter: Any, grad: Any, state: State, skipped: Tensor, rates: Rates) -> None:
     flattened = _is_flattened(parameter)
     if not hasattr(parameter, "device_mesh"):
-        _step(parameter, grad, flattened, [state[field] for field in FIELDS], skipped, rates)
+        _step(parameter, grad, flattened, state, skipped, rates)
     elif cuts_tiles(parameter):
         # Given the whole gradient, a float's step does not depend on its neighbours.
-        whole, box = local(parameter).new_zeros(parameter.shape), _box(parameter)
-        whole[box] = local(parameter)
-        _step(whole, grad.full_tensor(), flattened, [state[field] for field in FIELDS], skipped, rates)
-        local(parameter).copy_(whole[box])
+        whole, moving = _alone(parameter), {"velocity": _alone(state["velocity"])} if "velocity" in state else {}
+        _step(whole, grad.full_tensor(), flattened, state | moving, skipped, rates)
+        local(parameter).copy_(whole[_box(parameter)])
+        if moving:
+            local(state["velocity"]).copy_(moving["velocity"][_box(parameter)])
     else:
         grad = grad if grad.placements == parameter.placements else grad.redistribute(placements=parameter.placements)
-        _step(local(parameter), local(grad), flattened, [local(state[field]) for field in FIELDS], skipped, rates)
+        own = {field: local(x) for field, x in state.items()}
+        _step(local(parameter), local(grad), flattened, own, skipped, rates)
     increment_version(parameter)
 
 
-def _step(w: Tensor, grad: Tensor, flattened: bool, state: list[Tensor], skipped: Tensor, rates: Rates) -> None:
-    shape, grid = _cut(w.shape, flattened)
-    if state[1].shape != grid:
+def _step(w: Tensor, grad: Tensor, flattened: bool, state: State, skipped: Tensor, rates: Rates) -> None:
+    (shape, grid), velocity = _cut(w.shape, flattened), state.get("velocity")
+    if state["steps"].shape != grid or (velocity is not None and velocity.shape != w.shape):
         raise ValueError(f"a parameter has changed its shape to {list(w.shape)}: make the optimizer after that")
     if not math.prod(shape):
         return
     dense = w if w.is_contiguous() else w.contiguous()
     weights = dense.parts if isinstance(dense, TrainableCodes) else (dense, None, None)
-    ops.update_tiles(grad.contiguous(), shape, Trained(*weights, *state, skipped), rates, "auto")  # type: ignore[call-arg, arg-type]
+    out = Trained._make((*weights, velocity, state["moments"], state["steps"], state["seeds"], skipped))
+    ops.update_tiles(grad.contiguous(), shape, out, rates, "auto")
     increment_version(weights[0])  # so that autograd refuses a backward pass whose forward saw other weights
     if dense is not w:
         w.copy_(dense)

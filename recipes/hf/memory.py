@@ -48,15 +48,16 @@ def estimate(model: Any, job: Job) -> Need:
     training, size = job.training, job.float_bytes
     experts = {module.get_parameter(name) for module in model.modules() for name in projections(module)}
     experts = {parameter for parameter in experts if parameter.ndim == 3}
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    routed, everything = sum(parameter.numel() for parameter in experts), sum(sizes.values())
-    trained = sorted(n for name, n in sizes.items() if any(fnmatchcase(name, p) for p in job.only or ["*"]))
+    routed, everything = (sum(parameter.numel() for parameter in some) for some in (experts, model.parameters()))
+    chosen = {x for name, x in model.named_parameters() if any(fnmatchcase(name, p) for p in job.only or ["*"])}
+    trained = sorted(parameter.numel() for parameter in chosen)
     held = 4 if job.ranks > 1 else size  # FSDP2 shards float32, which is its own master
     weights: float
     if training.trainable_codes:
         weights = 2 * routed + size * (everything - routed)
         early = steps_in_backward(training, job.ranks)
-        rest = TILE_STATE * sum(trained) + size * (sum(trained[-2:]) * job.ranks if early else sum(trained))
+        velocity = size * sum(parameter.numel() for parameter in chosen - experts)
+        rest = velocity + TILE_STATE * sum(trained) + size * (sum(trained[-2:]) * job.ranks if early else sum(trained))
     elif job.lora:
         weights = (job.code_bytes or held) * routed + held * (everything - routed)
         rest = 16 * job.lora * sum(len(w) * (w.shape[1] + w.shape[2]) for w in experts)

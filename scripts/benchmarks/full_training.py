@@ -2,10 +2,13 @@
 
 The model has its full size and random weights. Its experts are trainable codes, and `TileAdafactor` steps every
 parameter in backward. A step is one sequence of a new length, within 5% of the mean, with gradient checkpointing,
-transformers' own loss and `loss.item()`.
+transformers' own loss and `loss.item()`. The first count is timed again with torch's fused norm in place of
+transformers' own.
 """
 
 import argparse
+import contextlib
+import functools
 import math
 import sys
 import time
@@ -13,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import sdpa_kernel
 
 import moe_mx
@@ -47,9 +51,20 @@ def random_model(device: str) -> Any:
     moe_mx.quantize_experts(model, trainable=True)
     model.to_empty(device=device).initialize_weights()
     # Large embeddings keep the tokens apart in every layer, so that all experts get work.
-    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=16.0)
     model.gradient_checkpointing_enable()
     return model
+
+
+@contextlib.contextmanager
+def fused_norms(model: Any) -> Iterator[None]:
+    norms = [module for module in model.modules() if hasattr(module, "variance_epsilon")]
+    for norm in norms:
+        options = {"normalized_shape": norm.weight.shape, "weight": norm.weight, "eps": norm.variance_epsilon}
+        norm.forward = functools.partial(F.rms_norm, **options)
+    yield
+    for norm in norms:
+        del norm.forward
 
 
 @short_collections()
@@ -77,7 +92,9 @@ def time_steps(model: Any, optimizer: Any, tokens: int, steps: int) -> dict[str,
 @sdpa_kernel(ATTENTION)
 def main(argv: Sequence[str] | None = None) -> int:
     parser = models.parser_for(__doc__, seconds=0.3)
-    parser.add_argument("--tokens", type=int, nargs="*", default=[2048, 4096, 8192], help="until one does not fit")
+    parser.add_argument(
+        "--tokens", type=int, nargs="*", default=[4096, 7168, 8192, 9216], help="until one does not fit"
+    )
     parser.add_argument("--steps", type=int, default=8, help="that are timed, after 4 that are not (%(default)s)")
     args = parser.parse_args(argv)
     results = models.Results(args)
@@ -86,14 +103,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     models.free_memory()
     model = random_model(args.device) if args.tokens else torch.nn.Linear(1, 1)
     optimizer = moe_mx.TileAdafactor(model.parameters(), RATE, in_backward=True)
-    for tokens in args.tokens:
+    runs = [(tokens, "own") for tokens in args.tokens]
+    for tokens, norms in [*runs[:1], *((tokens, "fused") for tokens in args.tokens[:1]), *runs[1:]]:
         try:
-            row = time_steps(model, optimizer, tokens, args.steps)
+            with fused_norms(model) if norms == "fused" else contextlib.nullcontext():
+                row = time_steps(model, optimizer, tokens, args.steps) | {"norms": norms}
         except torch.OutOfMemoryError:
             print(f"{tokens} tokens do not fit")
             break
-        line = "{tokens} tokens: {ms:.0f} ms, {tokens_a_second:.0f} a second, {peak_gib:.1f} GiB, loss {loss:.2f}"
-        results.add((line + ", {busy:.0%} of the last layer's experts busy").format(**row), row)
+        line = "{tokens} tokens, {norms} norms: {ms:.0f} ms, {tokens_a_second:.0f} a second, {peak_gib:.1f} GiB"
+        results.add((line + ", loss {loss:.2f}, {busy:.0%} of the last layer's experts busy").format(**row), row)
         models.free_memory()
     return results.status()
 

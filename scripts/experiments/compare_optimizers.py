@@ -43,8 +43,8 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "pre-training": Study("python", "early", 1.0, (5e-4, 1e-3, 2e-3)),
-    "fine-tuning": Study("c++", "late", 0.4, (1e-4, 3e-4, 1e-3)),
+    "pre-training": Study("python", "early", 1.0, (1e-3, 2e-3, 4e-3)),
+    "fine-tuning": Study("c++", "late", 0.4, (2e-3, 4e-3, 8e-3)),
 }
 
 

@@ -121,6 +121,32 @@ def test_a_server_has_the_merged_adapters_within_bf16s_rounding_after_each_sync(
     assert len(seen) == 3 and not torch.equal(seen[0], seen[2])
 
 
+@pytest.mark.parametrize(("rate", "modules", "most"), [(1e-3, [], 1.0), (5e-2, ["v_proj"], 1.5)])
+def test_a_converted_server_is_about_as_near_to_the_trainer_as_float32_is(rate, modules, most, tmp_path, monkeypatch):
+    """Any change in a last bit moves some activations' codes, so bf16's rounding is measured on the logits."""
+    model, server, seen = model_of().bfloat16(), Server(), []
+    moe_mx.convert(model, SHARED)
+    moe_mx.quantize_experts(model)
+    moe_mx.convert(server.model.bfloat16(), SHARED)
+    model = get_peft_model(model, lora(modules=modules)).eval()
+    first, wide, merged = logits(model), copy.deepcopy(model).float(), copy.deepcopy(server.model)
+
+    def compare():
+        wide.load_state_dict(model.state_dict())
+        merged.load_state_dict(copy.deepcopy(wide).merge_and_unload().state_dict())
+        served, trained = logits(server.model), logits(model).float()
+        assert torch.equal(served, logits(merged))
+        seen.append([typical_error(x.float(), trained) for x in (served, logits(wide), first)])
+
+    trainer, server.after_sync = trainer_of(model, server, "server", tmp_path, monkeypatch), compare
+    trainer.args.learning_rate = rate
+    moe_mx.sync_with_trl(trainer, "bf16")
+    trainer.train()
+    assert len(seen) == 3 and seen[0][0] == 0  # adapters of zeros
+    assert all(served <= most * rounding < 0.15 for served, rounding, _ in seen)
+    assert not modules or all(stale > 3 * served for served, _, stale in seen[1:])
+
+
 @pytest.mark.parametrize("imported", ["before", "after"])
 def test_without_the_call_a_sync_of_codes_raises(imported, tmp_path, monkeypatch):
     from trl.generation.vllm_generation import VLLMGeneration

@@ -279,5 +279,7 @@ case(p.update_tiles, "whole tiles of bfloat16", stored=torch.bfloat16, shape=(1,
 case(p.update_tiles, "odd float32", stored=F32, shape=(1, 131, 259), dtype=F32)
 case(p.update_tiles, "float scales", shape=(2, 37, 136), scales=F32)
 case(p.update_tiles, "float32", stored=F32, shape=(1, 131, 264), dtype=F32)
+case(p.update_tiles, "bfloat16 without momentum", stored=torch.bfloat16, momentum=False)
+case(p.update_tiles, "float32 without momentum", stored=F32, dtype=F32, momentum=False)
 case(p.update_tiles, "an aligned vector", stored=torch.bfloat16, shape=(1, 1, 776))
 case(p.update_tiles, "a vector", stored=torch.bfloat16, shape=(1, 1, 777))

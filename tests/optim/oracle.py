@@ -8,8 +8,9 @@ import torch
 class Adafactor:
     """For matrices [count, rows, cols]. Nothing is rounded."""
 
-    def __init__(self, weights, beta=0.99):
+    def __init__(self, weights, beta=0.95, momentum=0.0):
         self.weights, self.beta, self.state, self.skipped = weights.detach().cpu().double().clone(), beta, {}, 0
+        self.momentum, self.velocity = momentum, torch.zeros_like(self.weights)
 
     def step(self, grad, lr, weight_decay=0.0):
         count, rows, cols = self.weights.shape
@@ -25,6 +26,8 @@ class Adafactor:
                 variance = mean.sum(1, True) * mean.sum(0, True) / mean.sum() / (1 - self.beta**steps)
                 u = torch.where(variance > 0, g / variance.sqrt(), 0.0)
                 u /= max(1.0, u.square().mean().sqrt())
+                self.velocity[tile] = self.momentum * self.velocity[tile] + (1 - self.momentum) * u
+                u = self.velocity[tile] / (1 - self.momentum**steps)
                 self.weights[tile] -= lr * (u + weight_decay * self.weights[tile])
 
 

@@ -90,6 +90,58 @@ def test_each_step_is_the_oracle_s_within_one_rounding(
 
 
 @backends
+@settings(max_examples=CASES // 2 if INTERPRETED else CASES)
+@given(
+    kind=st.sampled_from(KINDS[:2]),
+    shape=st.tuples(st.just(1), *[st.sampled_from([1, 37, 128, 136])] * 2),
+    gradients=st.sampled_from([1e-9, 1.0, 1e9]),
+    momentum=st.sampled_from([0.3, 0.9, 0.99]),
+)
+def test_a_matrix_steps_with_the_oracle_s_momentum(device, backend, forced, kind, shape, gradients, momentum):
+    torch.manual_seed(sum(shape))
+    p, lr = parameter(kind, torch.randn(shape[1:], device=device)), 0.3
+    optimizer = TileAdafactor([p], lr, weight_decay=0.1, momentum=momentum)
+    right, velocity = oracle.Adafactor(values(p)[None], momentum=momentum), optimizer.state[p]["velocity"]
+    for factor in (1.0, 0.2, 5.0):
+        right.weights, right.velocity = values(p)[None].clone(), values(velocity)[None].clone()
+        right.step(step(optimizer, p, factor * gradients * uneven(shape, device)[0]), lr, 0.1)
+        for ours, theirs, unit in ((p, right.weights[0], lr), (velocity, right.velocity[0], 1 - momentum)):
+            assert ((values(ours) - theirs).abs() <= SPACING[kind] * theirs.abs() + 3e-4 * unit).all()
+
+
+@backends
+def test_a_velocity_in_bfloat16_follows_changes_below_its_last_bit(device, backend, forced):
+    p, steps = parameter("bfloat16", torch.zeros(128, 128, device=device)), 20
+    optimizer = TileAdafactor([p], 1e-3, momentum=0.9999)
+    velocity = optimizer.state[p]["velocity"].fill_(0.75)
+    for _ in range(steps):
+        step(optimizer, p, torch.ones_like(p))
+    assert values(velocity).mean() - 0.75 == pytest.approx(0.25 * (1 - 0.9999**steps), rel=0.15)
+
+
+def test_only_stacks_of_matrices_go_without_momentum():
+    shapes = (), (5,), (20, 30), (4, 4, 3, 3), (2, 16, 16)
+    parameters = [nn.Parameter(torch.ones(shape)) for shape in shapes] + [parameter("codes", torch.ones(2, 8, 8))]
+    for momentum, expected in ((0.9, [True] * 4 + [False] * 2), (0.0, [False] * 6)):
+        optimizer = TileAdafactor(parameters, 0.1, momentum=momentum)
+        assert ["velocity" in optimizer.state[p] for p in parameters] == expected
+
+
+@devices
+def test_the_state_follows_a_model_that_is_cast_and_moved_and_momentum_may_begin_later(device):
+    model = nn.Linear(16, 24, bias=False)
+    optimizer, p = TileAdafactor(model.parameters(), 0.25, momentum=0.0), model.weight
+    right = oracle.Adafactor(values(p)[None])
+    for momentum, cast in ((0.0, False), (0.9, False), (0.9, True)):
+        model.to(device, torch.bfloat16 if cast else torch.float32)
+        optimizer.param_groups[0]["momentum"] = right.momentum = momentum
+        right.velocity *= "velocity" in optimizer.state[p]
+        right.step(step(optimizer, p, torch.randn_like(p)), 0.25)
+    assert_close(values(p), right.weights[0], 0.01)
+    assert_close(values(optimizer.state[p]["velocity"]), right.velocity[0], 0.01)
+
+
+@backends
 @kinds
 def test_hundreds_of_steps_below_the_last_bit_add_up_without_bias(device, backend, forced, kind):
     shape, steps = (1, 128, 128), 20 if INTERPRETED else 300
@@ -120,6 +172,18 @@ def test_tiles_without_a_finite_gradient_rest_and_the_bad_ones_are_counted(devic
     assert optimizer.skipped_tiles() == 4
 
 
+@backends
+def test_a_tile_without_a_finite_gradient_keeps_its_velocity(device, backend, forced):
+    p = parameter("bfloat16", torch.randn(384, 8, device=device))
+    optimizer = TileAdafactor([p], 0.1)
+    step(optimizer, p, torch.randn_like(p))
+    grad, before = torch.randn_like(p), [values(x) for x in (p, optimizer.state[p]["velocity"])]
+    grad[:128], grad[130, 0] = 0.0, torch.nan
+    step(optimizer, p, grad)
+    for old, new in zip(before, map(values, (p, optimizer.state[p]["velocity"])), strict=True):
+        assert torch.equal(new[:256], old[:256]) and (new[256:] != old[256:]).float().mean() > 0.8
+
+
 @devices
 @pytest.mark.parametrize(
     ("shape", "matrices"),
@@ -134,21 +198,26 @@ def test_tiles_without_a_finite_gradient_rest_and_the_bad_ones_are_counted(devic
 def test_it_takes_any_shape_and_layout(device, shape, matrices):
     p = nn.Parameter(torch.randn(shape[::-1], device=device).permute(tuple(range(len(shape)))[::-1]))
     empty, frozen = nn.Parameter(torch.ones(0, 3, device=device)), nn.Parameter(torch.ones(2).byte(), False)
-    optimizer, right = TileAdafactor([p, empty, frozen], 0.1), oracle.Adafactor(p.reshape(matrices))
+    optimizer = TileAdafactor([p, empty, frozen], 0.1)
+    right = oracle.Adafactor(p.reshape(matrices), momentum=0.9 * (matrices[0] == 1))
     empty.grad = torch.ones_like(empty)
     for _ in range(3):
         right.step(step(optimizer, p, torch.randn_like(p)), 0.1)
     assert_close(values(p).reshape(matrices), right.weights, 1e-5)
 
 
-def test_its_rates_are_those_of_adamw():
+@pytest.mark.parametrize(("momentum", "shrinking"), [(0.0, 1), (0.9, 0)])
+def test_its_rates_are_those_of_adamw(momentum, shrinking):
     """A vector's moments are not factored, and a gradient that shrinks is not clipped."""
     ours, theirs = (nn.Parameter(torch.linspace(-1, 1, 100)) for _ in range(2))
-    optimizers = TileAdafactor([ours], 0.01, weight_decay=0.5), torch.optim.AdamW([theirs], 0.01, (0.0, 0.99), 0, 0.5)
+    optimizers = (
+        TileAdafactor([ours], 0.01, weight_decay=0.5, momentum=momentum),
+        torch.optim.AdamW([theirs], 0.01, (momentum, 0.95), 0, 0.5),
+    )
     grad = torch.randn(100)
     for count in range(1, 6):
         for optimizer, p in zip(optimizers, (ours, theirs), strict=True):
-            step(optimizer, p, grad / count)
+            step(optimizer, p, grad / count**shrinking)
     assert_close(ours - torch.linspace(-1, 1, 100), theirs - torch.linspace(-1, 1, 100), 1e-4)
 
 
@@ -295,6 +364,7 @@ def test_a_step_does_not_wait_for_the_gpu(in_backward):
         ({"lr": -1.0}, "lr is -1.0"),
         ({"lr": "1e-3"}, "lr is '1e-3'"),
         ({"weight_decay": math.nan}, "weight_decay is nan"),
+        ({"momentum": 1.0}, "momentum is 1.0"),
         ({"beta": 1.0}, "beta is 1.0"),
         ({"in_backward": "yes"}, "in_backward is 'yes'"),
         ({"params": [nn.Parameter(torch.ones(2).half())]}, "has dtype torch.float16"),

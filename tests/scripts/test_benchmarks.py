@@ -31,7 +31,7 @@ def test_a_side_that_cannot_accumulate_leaves_out_such_points(tmp_path):
 
 def test_full_training_and_its_kernel(tmp_path):
     rows = rows_of(full_training, tmp_path, "--tokens", "40", "--steps", "2")
-    assert [row["what"] for row in rows] == ["kernel", "kernel", "step"]
+    assert [row["what"] for row in rows] == ["kernel", "kernel", "step", "step"]
 
 
 def test_a_side_that_converts_nothing_fails_the_run(tmp_path, monkeypatch):

@@ -51,15 +51,19 @@ def _step_codes(
 
 
 @triton.jit
+def _to_bfloat16(x: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return (x.to(tl.uint32, bitcast=True) + _noise(key, 16) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def _step_floats(stored: tl.tensor, step: tl.tensor, decay: tl.tensor, key: tl.tensor) -> tl.tensor:
     w = widen(stored)
     step += decay * w
     nearest = w - step
-    bits = nearest.to(tl.uint32, bitcast=True)
     if stored.dtype == tl.bfloat16:
-        return (bits + _noise(key, 16) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        return _to_bfloat16(nearest, key)
     else:
-        lost = w - nearest - step
+        bits, lost = nearest.to(tl.uint32, bitcast=True), w - nearest - step
         other = _float(tl.where((lost.to(tl.uint32, bitcast=True) ^ bits) >> 31 == 0, bits + 1, bits - 1))
         chance = (_noise(key, 16).to(tl.float32) + 0.5) * (1 / 65536)
         return tl.where(chance * tl.abs(other - nearest) < tl.abs(lost), other, nearest)
@@ -71,6 +75,7 @@ def update_tiles(
     weights: tl.tensor,
     remainder: tl.tensor,
     scales: tl.tensor,
+    velocity: tl.tensor,
     moments: tl.tensor,
     steps: tl.tensor,
     seeds: tl.tensor,
@@ -79,12 +84,15 @@ def update_tiles(
     cols: tl.tensor,
     lr: tl.tensor,
     decay: tl.tensor,
+    momentum: tl.tensor,
+    momentum_gain: tl.tensor,
+    log2_momentum: tl.tensor,
     beta: tl.tensor,
     gain: tl.tensor,
     log2_beta: tl.tensor,
     whole: tl.constexpr,
 ) -> None:
-    """gain: 1 - beta. whole: no tile is partial."""
+    """whole: no tile is partial."""
     tile, line = tl.program_id(0).to(tl.int64), tl.arange(0, 128)
     matrix, down, across = locate(tl.cdiv(rows, 128), tl.cdiv(cols, 128))
     height, width = tl.minimum(rows - down * 128, 128), tl.minimum(cols - across * 128, 128)
@@ -106,12 +114,18 @@ def update_tiles(
     elif total > LEAST_SQUARES:
         by_row, by_column = beta * by_row + gain * row_sums, beta * by_column + gain * tl.sum(g * g, 0)
         u = g * tl.rsqrt(by_column + TINY)[None, :] * (tl.rsqrt(by_row + TINY) * tl.sqrt(tl.sum(by_row)))[:, None]
-        rate = lr * tl.minimum(tl.sqrt(1 - tl.exp2(count * log2_beta)), tl.rsqrt(tl.sum(u * u) / (height * width)))
+        clip = tl.minimum(tl.sqrt(1 - tl.exp2(count * log2_beta)), tl.rsqrt(tl.sum(u * u) / (height * width)))
         # These come after a sum over all threads, so that every thread has read the old values.
         tl.store(of_rows, by_row)
         tl.store(of_rows + 128, by_column)
         tl.store(steps + tile, count)
         key = _mix(_mix(seed) + count.to(tl.uint32))
+        if velocity is None:
+            rate = lr * clip
+        else:
+            u = momentum * widen(tl.load(velocity + places, inside, outside)) + momentum_gain * clip * u
+            tl.store(velocity + places, _to_bfloat16(u, key) if stored.dtype == tl.bfloat16 else u, inside)
+            rate = lr / (1 - tl.exp2(count * log2_momentum))
         if remainder is None:
             tl.store(weights + places, _step_floats(stored, rate * u, decay, key), inside)
         else:
