@@ -124,12 +124,16 @@ def test_a_server_has_the_merged_adapters_within_bf16s_rounding_after_each_sync(
 @pytest.mark.parametrize(("rate", "modules", "most"), [(1e-3, [], 1.0), (5e-2, ["v_proj"], 1.5)])
 def test_a_converted_server_is_about_as_near_to_the_trainer_as_float32_is(rate, modules, most, tmp_path, monkeypatch):
     """Any change in a last bit moves some activations' codes, so bf16's rounding is measured on the logits."""
-    model, server, seen = model_of().bfloat16(), Server(), []
-    moe_mx.convert(model, SHARED)
-    moe_mx.quantize_experts(model)
+
+    def adapted(model):
+        moe_mx.convert(model, SHARED)
+        moe_mx.quantize_experts(model)
+        return get_peft_model(model, lora(modules=modules)).eval()
+
+    base, server, seen = model_of().bfloat16(), Server(), []
+    wide, model = adapted(copy.deepcopy(base).float()), adapted(base)
     moe_mx.convert(server.model.bfloat16(), SHARED)
-    model = get_peft_model(model, lora(modules=modules)).eval()
-    first, wide, merged = logits(model), copy.deepcopy(model).float(), copy.deepcopy(server.model)
+    first, merged = logits(model), copy.deepcopy(server.model)
 
     def compare():
         wide.load_state_dict(model.state_dict())
