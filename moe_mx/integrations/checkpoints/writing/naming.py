@@ -59,12 +59,16 @@ class Names:
         """The name of a tensor that is not rearranged."""
         return next(iter(self.in_file({key: torch.zeros(2, 2)})))
 
-    def in_model(self, keys: Collection[str], state: dict[str, Any]) -> list[str]:
-        """What transformers would load each of a checkpoint's tensors into."""
+    def without_prefix(self, key: str) -> str:
+        """A model with a head loads the checkpoint of one without, and the reverse. Their names differ by this."""
+        return key.removeprefix(f"{self.model.base_model_prefix}.")
+
+    def in_model(self, keys: Collection[str]) -> list[str]:
+        """What transformers would load each of a checkpoint's tensors into, without the prefix."""
         rules = get_model_conversion_mapping(self.model) if keys else []
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        return [rename_source_key(key, renamings, converters, self.model.base_model_prefix, state)[0] for key in keys]
+        return [self.without_prefix(rename_source_key(key, renamings, converters)[0]) for key in keys]
 
     def per_expert(self, projection: Projection) -> PerExpert | None:
         """Has transformers rearrange two experts whose values are their positions. None if that cannot be followed."""

@@ -223,13 +223,14 @@ class Stream:
         """The tensors of the model's checkpoint that transformers did not load. written: modules known to be loaded."""
         if not (self.origin and self.origin.shards and self.has_the_rest):
             return iter(())
-        state = {layer.key(name): None for layer in self.layers for name in own_state(layer.module)}
         stems = {key: key.rpartition(".")[0] for key in self.origin.shards.headers}
         # An old head does not belong beside another one, and the scales of a cache were measured on other weights.
         stale = re.compile(r"(^|\.)lm_head\.\w+$|\.([kqv]_scale|inv_freq)$")
         keys = [key for key, stem in stems.items() if not ({key, stem} & written or stale.search(key))]
-        experts = tuple(f"{layer.path}." for layer in self.layers if holds_experts(layer))
-        own = self.names.in_model(keys, state), self.names.in_model([f"{stems[key]}.weight" for key in keys], state)
+        bare = self.names.without_prefix
+        state = {bare(layer.key(name)) for layer in self.layers for name in own_state(layer.module)}
+        experts = tuple(bare(f"{layer.path}.") for layer in self.layers if holds_experts(layer))
+        own = self.names.in_model(keys), self.names.in_model([f"{stems[key]}.weight" for key in keys])
         loaded = (any(name in state or name.startswith(experts) for name in names) for names in zip(*own, strict=True))
         return self.origin.floats([key for key, is_loaded in zip(keys, loaded, strict=True) if not is_loaded])
 

@@ -201,3 +201,17 @@ def test_a_rerun_removes_what_a_killed_export_left(tmp_path):
 
     (older := tmp_path / f".{'a' * 32}.partial").mkdir()
     assert f"{older} was left" in str(moe_mx.export_pretrained(model_of(), tmp_path / "next"))
+
+
+@pytest.mark.parametrize("saved_with_head", [True, False])
+def test_a_model_with_another_prefix_than_its_checkpoint_gets_none_of_the_old_weights(saved_with_head, tmp_path):
+    whole = model_of(hidden=64, intermediate=32)
+    (whole if saved_with_head else whole.model).save_pretrained(tmp_path / "base")
+    cls = transformers.AutoModel if saved_with_head else transformers.AutoModelForSequenceClassification
+    model = cls.from_pretrained(tmp_path / "base", dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter)
+    report = moe_mx.export_pretrained(model, tmp_path / "out", "bf16")
+    served = cls.from_pretrained(tmp_path / "out").state_dict()
+    assert all(torch.equal(served[key], x) for key, x in model.state_dict().items())
+    assert not report.carried
