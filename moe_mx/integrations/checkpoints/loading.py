@@ -179,6 +179,8 @@ def _read_all_but_experts(
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(file.parent)
     model, devices, missing = _load_the_rest(cls, config, state, plans, spread, options)
     shards.release()
+    if file := find("config.json"):
+        model.moe_mx_origin = source, str(file.parent.absolute())
     if missing:
         raise ValueError(f"{len(missing)} of the model's tensors are missing from {source}: {', '.join(missing[:5])}")
     for path in plans:

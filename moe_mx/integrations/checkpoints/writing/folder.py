@@ -79,7 +79,8 @@ def _write_tensors(stream: Stream, pairs: Pairs, folder: Path) -> None:
 def _architectures(stream: Stream) -> list[str]:
     """The checkpoint's own, by which servers pick their class, unless the model has another head than it had."""
     own = type(stream.names.model).__name__
-    named = (stream.origin and stream.origin.config.get("architectures")) or stream.model.config.architectures
+    theirs = stream.origin and stream.is_of_origins_family and stream.origin.config.get("architectures")
+    named = theirs or stream.model.config.architectures
     same_head = named and named[0].rpartition("For")[2] == own.rpartition("For")[2]
     return named if named and (same_head or stream.part) else [own]
 

@@ -59,6 +59,14 @@ class Origin:
             return None
         return cls(name, Path(cached).parent) if isinstance(cached, str) else None
 
+    @classmethod
+    def of_model(cls, model: Any) -> "Origin | None":
+        """A name alone does not tell the revision, the subfolder or the cache, so loading notes the folder."""
+        name, folder = getattr(model, "moe_mx_origin", (None, ""))
+        if name == model.name_or_path and Path(folder, "config.json").is_file():
+            return cls(name, Path(folder))
+        return cls.of(model.name_or_path) if model.name_or_path else None
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / "config.json")
@@ -92,10 +100,10 @@ class Origin:
 
     def fetch_companions(self) -> str | None:
         """Loading a model of the Hub fetches only its weights. Returns the cause if the rest cannot be had."""
-        if self.folder != Path(self.name):
+        if self.folder.parts[-3:-1] == (f"models--{self.name.replace('/', '--')}", "snapshots"):
+            place: dict[str, Any] = {"revision": self.folder.name, "cache_dir": self.folder.parents[2]}
             try:
-                patterns = [*TOKENIZER, *TEMPLATES, *OTHERS]
-                huggingface_hub.snapshot_download(self.name, revision=self.folder.name, allow_patterns=patterns)
+                huggingface_hub.snapshot_download(self.name, allow_patterns=[*TOKENIZER, *TEMPLATES, *OTHERS], **place)
             except OSError as error:
                 return str(error)
         return None

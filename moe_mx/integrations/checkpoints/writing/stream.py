@@ -102,7 +102,7 @@ class Stream:
         self.unquantized: set[str] = set()  # the modules that have a matrix of floats, by all their names
         self.untied = False
 
-        self.origin = Origin.of(self.model.name_or_path) if self.model.name_or_path else None
+        self.origin = Origin.of_model(self.model)
         self.part = self.origin and self.origin.part_that_is(self.model.config.model_type)
         shards = self.origin and self.origin.shards
         self.names = Names(unwrapping.outline(self.model), shards.headers if shards else ())
@@ -124,6 +124,11 @@ class Stream:
         """Whether quantized experts are named as in the family's checkpoints, so that transformers finds them."""
         return all(names.native for p in self.quantized if (names := self.per_expert[p.key]))
 
+    @property
+    def is_of_origins_family(self) -> bool:
+        kind = self.model.config.model_type
+        return bool(self.origin and (self.origin.config.get("model_type") == kind or self.origin.part_that_is(kind)))
+
     def _find_in_origin(self) -> bool:
         """Whether the model is that of its checkpoint, so that the checkpoint's other tensors still belong with it."""
         if self.origin is None or self.origin.shards is None:
@@ -131,7 +136,7 @@ class Stream:
             return False
         theirs = self.origin.config.get(self.part or "text_config") or self.origin.config
         depth = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
-        same = theirs.get("num_hidden_layers", depth) == depth
+        same = theirs.get("num_hidden_layers", depth) == depth and self.is_of_origins_family
         if self.part and same:
             embedding = next(layer for layer in self.layers if isinstance(layer.module, nn.Embedding))
             name = self.names.of(embedding.key("weight"))

@@ -215,3 +215,31 @@ def test_a_model_with_another_prefix_than_its_checkpoint_gets_none_of_the_old_we
     served = cls.from_pretrained(tmp_path / "out").state_dict()
     assert all(torch.equal(served[key], x) for key, x in model.state_dict().items())
     assert not report.carried
+
+
+def test_the_rest_comes_from_the_very_folder_that_was_loaded(tmp_path, monkeypatch):
+    model_of("mixtral", 64, 32).save_pretrained(tmp_path / "root")
+    multimodal(tmp_path / "root/sub")
+    monkeypatch.chdir(tmp_path)
+    model = moe_mx.load_pretrained("root", subfolder="sub")
+    monkeypatch.chdir(tmp_path / "root")
+    moe_mx.export_pretrained(model, tmp_path / "out")
+    assert_has_the_rest(tmp_path / "out", tmp_path / "root/sub")
+
+
+def test_the_rest_comes_from_the_revision_that_was_loaded(tmp_path, monkeypatch):
+    repository, asked = tmp_path / "cache/models--someone--tiny", []
+    multimodal(snapshot := repository / "snapshots" / ("b" * 40))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **given: asked.append(given))
+    options = {"cache_dir": tmp_path / "cache", "revision": "b" * 40}
+    moe_mx.export_pretrained(moe_mx.load_pretrained("someone/tiny", local_files_only=True, **options), tmp_path / "out")
+    assert_has_the_rest(tmp_path / "out", snapshot)
+    assert asked[0].items() >= options.items()
+
+
+def test_a_checkpoint_of_another_family_gives_no_tensor_and_no_architecture(tmp_path):
+    model_of("mixtral", 64, 32).save_pretrained(tmp_path / "root")
+    model_of("qwen3_moe", 64, 32).save_pretrained(tmp_path / "root/sub")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "root", subfolder="sub")
+    assert not moe_mx.export_pretrained(model, tmp_path / "out").carried
+    assert config_of(tmp_path / "out")["architectures"] == ["Qwen3MoeForCausalLM"]
