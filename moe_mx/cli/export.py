@@ -86,7 +86,8 @@ def _export(args: argparse.Namespace, device: torch.device) -> None:
     format: Any = args.format or ("bf16" if args.adapter else None)
     stochastic = args.rounding == "stochastic" or (args.rounding is None and args.adapter and format != "bf16")
     codes = format if args.adapter and format in REGIONS else None  # as `finetune --lora` holds a base of floats
-    model = load_pretrained(args.model, format=codes, device_map=device, config=_config_for(args.model, shapes))
+    config = _config_for(args.model, shapes) if args.adapter else None
+    model = load_pretrained(args.model, format=codes, device_map=device, config=config)
     model = _with_adapter(model, args.adapter, shapes) if args.adapter else model
     model.requires_grad_(False)  # these floats are a result, and not masters whose codes are being trained
     merge: Any = "stochastic" if stochastic else True

@@ -39,6 +39,9 @@ class Pretrained:
     def __init__(self, name: str) -> None:
         self.name, self.full_name = name, str(Path(name).resolve()) if Path(name).is_dir() else name
         with self._loading("config") as transformers:
+            from moe_mx.integrations.checkpoints.loading import refuse_adapter
+
+            refuse_adapter(name)
             self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self.folder = Path(transformers.utils.cached_file(name, "config.json")).parent
         if not hasattr(self.config.get_text_config(), "vocab_size"):

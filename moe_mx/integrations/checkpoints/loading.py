@@ -77,6 +77,14 @@ def _check_placement(options: dict[str, Any], layout: Layout | None) -> None:
         options["device_map"] = device
 
 
+def refuse_adapter(source: str, **hub: Any) -> None:
+    if cached_file(source, "adapter_config.json", _raise_exceptions_for_missing_entries=False, **hub):
+        raise ValueError(
+            f"{source} holds an adapter, but must hold a model alone. Name the base model, in a folder of its own, and "
+            "give the adapter to peft.PeftModel.from_pretrained, or to moe-mx export as --adapter"
+        )
+
+
 def _read_config(source: str, given: Any, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config, and the options that were not settings of it."""
     apart = {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
@@ -85,8 +93,10 @@ def _read_config(source: str, given: Any, hub: dict[str, Any], options: dict[str
             source, return_unused_kwargs=True, **hub, **options | {"trust_remote_code": False}
         )
         options = {name: value for name, value in options.items() if name not in (*hub, "name_or_path")}
-    else:
+    elif isinstance(given, transformers.PreTrainedConfig):
         config = copy.deepcopy(given)
+    else:
+        raise TypeError(f"config is a {type(given).__name__}, but must be a moe_mx.Config or a config of transformers")
     vars(config).pop("transformers_weights", None)  # which keeps transformers from files that it would misread
     config.dtype = config.dtype or torch.bfloat16
     return config, options | apart
@@ -160,6 +170,7 @@ def _read_all_but_experts(
         path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
         return None if path is None else Path(path)
 
+    refuse_adapter(source, **hub)
     config, options = _read_config(source, options.pop("config", None), hub, options)
     scheme, cls = _take_scheme(source, config, find), _class_of(config)
     shards = Shards(source, find)

@@ -223,3 +223,18 @@ def test_damage_is_named(damage, sound, tmp_path):
     spoil(shutil.copytree(sound, tmp_path / "copy"))
     with pytest.raises(ValueError, match=message):
         moe_mx.load_pretrained(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("beside_the_model", [True, False])
+def test_an_adapter_is_not_left_out_in_silence(beside_the_model, sound, tmp_path):
+    """`from_pretrained` would attach it."""
+    if beside_the_model:
+        shutil.copytree(sound, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"holds an adapter.*--adapter"):
+        moe_mx.load_pretrained(tmp_path)
+
+
+def test_a_config_of_no_known_kind_is_named(sound):
+    with pytest.raises(TypeError, match="config is a str, but must be"):
+        moe_mx.load_pretrained(sound, config=str(sound))

@@ -101,3 +101,8 @@ def test_mistakes_get_a_message(base, tmp_path, capsys):
     (other / "model.safetensors").unlink()
     torch.save(dense.state_dict(), other / "pytorch_model.bin")
     assert "model.safetensors" in message("--model", other)
+
+
+def test_a_model_with_an_adapter_is_refused_before_training(base, tmp_path, capsys):
+    (shutil.copytree(base, tmp_path / "both") / "adapter_config.json").write_text("{}")
+    assert "holds an adapter" in refusal(capsys, arguments(tmp_path / "both", tmp_path / "out"))
