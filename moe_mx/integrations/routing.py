@@ -69,6 +69,7 @@ class _Turn:
     wanted: Tensor | None  # None only watches
     in_backward: bool = False
     chosen: Tensor | None = None
+    refused: bool = False
 
 
 class _Choosing(TorchFunctionMode):
@@ -115,6 +116,11 @@ class _Steering:
         if not torch_internals.in_backward():
             self.drop([turn for turn in self.turns if turn.in_backward])  # those of a backward pass that failed
         due = [turn for turn in self.turns if turn.chosen is None]
+        if any(turn.refused for turn in due):
+            raise RuntimeError(
+                "replay_routing cannot follow gradient checkpointing for a loss that leaves out the last hidden state: "
+                "add 0 * logits.sum() to the loss, or turn checkpointing off"
+            )
         replayed, watching = ([turn for turn in due if (turn.wanted is None) == watch] for watch in (False, True))
         if replayed and not replayed[0].in_backward:
             _refuse_checkpoints(1, "one checkpoint inside another")
@@ -269,12 +275,25 @@ def replay_routing(model: nn.Module, ids: Any) -> Iterator[None]:
         wanted = _of_each_position(ids, call.real, layers[0].routers[0].weight.shape[0]).unbind(1)
         output, _ = call.run(wanted)
 
+        entered: list[bool] = []  # whether the running backward pass has come through the last hidden state
+
         def replay_again(gradient: Tensor) -> None:
             """Gradient checkpointing is about to call the routers of this pass once more."""
+            entered.append(True)
+            torch_internals.after_backward(entered.clear)
             torch_internals.after_backward(_queue(layers, [_Turn(part, in_backward=True) for part in wanted]))
 
-        if output[0].requires_grad:
-            output[0].register_hook(replay_again)
+        def refuse_again(gradient: Tensor) -> None:
+            """Only some layers would take their turns, and another pass would get the rest."""
+            if not entered:
+                torch_internals.after_backward(_queue(layers, [_Turn(None, True, refused=True) for _ in wanted]))
+
+        last, *others = torch_internals.tree_leaves(output[:])
+        if last.requires_grad:
+            last.register_hook(replay_again)
+        for x in others:
+            if isinstance(x, Tensor) and x.grad_fn is not None and x is not last:
+                x.register_hook(refuse_again)
         return output
 
     with _each_pass(decoder, layers, replay):

@@ -223,3 +223,21 @@ def test_a_block_that_passes_over_its_router_is_refused():
     model.model.layers[1].mlp.forward = lambda x: x
     with pytest.raises(RuntimeError, match=r"layers\.1\.mlp did not call its router"):
         own_ids(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_loss_of_an_inner_layer_is_never_recomputed_with_another_routing(reentrant):
+    model = model_of()
+
+    def backward(layer):
+        with moe_mx.replay_routing(model, random_ids()):
+            states = model(batch(), output_hidden_states=True, use_cache=False).hidden_states
+        states[layer].square().sum().backward()
+
+    backward(1)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    backward(-1)
+    with pytest.raises(RuntimeError, match="leaves out the last hidden state"):
+        backward(1)
+    gradients(model)
+    assert untouched(model)
