@@ -35,6 +35,8 @@ def check_folder(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder).resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{folder} exists, and an export overwrites nothing: name a new or empty folder")
+    if os.path.ismount(path):
+        raise FileExistsError(f"{folder} is a mount point, which no finished draft can replace: name {path / 'model'}")
     return path
 
 

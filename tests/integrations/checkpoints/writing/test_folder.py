@@ -243,3 +243,11 @@ def test_a_checkpoint_of_another_family_gives_no_tensor_and_no_architecture(tmp_
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "root", subfolder="sub")
     assert not moe_mx.export_pretrained(model, tmp_path / "out").carried
     assert config_of(tmp_path / "out")["architectures"] == ["Qwen3MoeForCausalLM"]
+
+
+def test_a_mounted_folder_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    (volume := tmp_path / "volume").mkdir()
+    monkeypatch.setattr("os.path.ismount", lambda path: path == volume)
+    with pytest.raises(FileExistsError, match=r"mount point.*volume/model"):
+        moe_mx.export_pretrained(model_of(hidden=64, intermediate=32), volume)
+    assert list(tmp_path.rglob("*")) == [volume]
