@@ -13,6 +13,7 @@ import moe_mx
 from moe_mx.formats import codes
 from tests.integrations.checkpoints import published
 from tests.integrations.checkpoints.published import held_values, model_of, publish_fp8, publish_mxfp4
+from tests.integrations.families import loss_of, tiny_model
 
 EXPERTS = "model.layers.1.mlp.experts"
 WEIGHT = f"{EXPERTS}.2.up_proj.weight"
@@ -238,3 +239,23 @@ def test_an_adapter_is_not_left_out_in_silence(beside_the_model, sound, tmp_path
 def test_a_config_of_no_known_kind_is_named(sound):
     with pytest.raises(TypeError, match="config is a str, but must be"):
         moe_mx.load_pretrained(sound, config=str(sound))
+
+
+@pytest.mark.parametrize("way", ["load_pretrained", "quantize_experts"])
+def test_weights_that_transformers_cuts_from_one_tensor_can_step_in_backward(way, tmp_path):
+    if not hasattr(transformers, "LaraMiniForCausalLM"):
+        pytest.skip("needs a family whose files join dense weights")
+    tiny_model("lara_mini", num_hidden_layers=2).save_pretrained(tmp_path)
+    results = []
+    for in_backward in (False, True):
+        if way == "load_pretrained":
+            model = moe_mx.load_pretrained(tmp_path, format="e4m3", trainable=True)
+        else:
+            moe_mx.quantize_experts(
+                model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path), trainable=True
+            )
+        optimizer = moe_mx.TileAdafactor(model.parameters(), 1e-2, in_backward=in_backward)
+        loss_of(model, torch.arange(16)[None]).backward()
+        optimizer.step()
+        results.append(model)
+    assert_same_state(*results)
