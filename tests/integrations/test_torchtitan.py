@@ -99,12 +99,14 @@ PP = "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_s
 CP = "--parallelism.context_parallel_degree 2 --training.seq_len 256 --training.local_batch_size 1"
 CHECKED = "--debug.spmd_typechecking"
 NO_AC = "activation-checkpoint:none"  # which that checker and that schedule need
-# The override, the arguments of a stock run, and those of the runs that see the same batches and must follow it.
+# A stock run's arguments, and the override and arguments of each run that sees the same batches and must follow it.
 RUNS = {
-    "data and expert": (FUSED, "", ["", f"{EP} {COMPILE}"]),
-    "expert, GEMMs alone": (OVERRIDE, "", [f"{EP} {COMPILE}"]),
-    "tensor and pipeline": (FUSED, TP, [f"{TP} {CHECKED} {NO_AC}", f"{TP} {EP} {DTENSOR}", f"{PP} {NO_AC}"]),
-    "context": (FUSED, CP, [CP]),
+    "data and expert": ("", [(FUSED, ""), (FUSED, f"{EP} {COMPILE}"), (OVERRIDE, f"{EP} {COMPILE}")]),
+    "tensor and pipeline": (
+        TP,
+        [(FUSED, f"{TP} {CHECKED} {NO_AC}"), (FUSED, f"{TP} {EP} {DTENSOR}"), (FUSED, f"{PP} {NO_AC}")],
+    ),
+    "context": (CP, [(FUSED, CP)]),
 }
 
 
@@ -115,10 +117,10 @@ def test_the_trainers_losses_follow_the_stock_runs(parallelism, tmp_path):
     from tests.integrations import titan_trainer
 
     titan_trainer.prepare(tmp_path)
-    override, stock, runs = RUNS[parallelism]
+    stock, runs = RUNS[parallelism]
     stock_losses, stock_norms, ops = titan_trainer.train(tmp_path, stock)
     assert not ops and stock_losses[-1] < stock_losses[0] - 0.5
-    for arguments in runs:
+    for override, arguments in runs:
         losses, norms, ops = titan_trainer.train(tmp_path, f"--override.imports {override} {arguments}")
         assert "grouped_wgrad" in ops and ("activate" in ops) == (override == FUSED), arguments
         if dist.get_rank() == 1:  # the last stage of a pipeline
