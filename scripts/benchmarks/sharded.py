@@ -3,7 +3,6 @@
 python -m scripts.benchmarks.sharded
 """
 
-import argparse
 import copy
 import functools
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import moe_mx
 from moe_mx.cli.bench.shapes import LAYERS, LayerShape, choices
 from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.nn.baseline import bf16_experts
+from scripts.benchmarks import models
 
 EXCHANGES = ({"chunks": 1}, {"chunks": 2}, {"chunks": 4}, {"capacity": 1.0})
 # One GPU's share of each layer.
@@ -48,25 +48,17 @@ def time_layer(shape: LayerShape, mesh: DeviceMesh, clock: Clock) -> list[float]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--device", default="cuda", choices=("cuda", "cpu"), help="cpu tries the script on a tiny layer"
-    )
-    parser.add_argument(
-        "--seconds", type=float, default=SECONDS, help="how long to warm up, and then to time, each side"
-    )
-    args = parser.parse_args()
-    on_gpu = args.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
+    args = models.parser_for(__doc__, SECONDS).parse_args()
+    results, on_gpu = models.Results(args), args.device == "cuda"
     device = torch.device("cuda:0" if on_gpu else "cpu")
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     mesh, clock = init_device_mesh(device.type, (1,)), Clock(device, args.seconds)
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", f"ms: compiled bf16, unsharded, and with {EXCHANGES}")
+    print(f"ms: compiled bf16, unsharded, and with {EXCHANGES}")
     for name, shape in (SHAPES if on_gpu else {"tiny": LayerShape(32, 64, 32, 4, 2)}).items():
-        print(name, *(f"{ms:.1f}" for ms in time_layer(shape, mesh, clock)), flush=True)
+        times = time_layer(shape, mesh, clock)
+        results.add(" ".join([name, *(f"{ms:.1f}" for ms in times)]), {"what": name, "ms": times, "right": True})
     dist.destroy_process_group()
 
 

@@ -6,7 +6,7 @@ The layer has Qwen3-30B-A3B's size, or a tiny one on the CPU. Each side is compi
 holds the same bf16 weights, and must give the stock layer's results to within the error of quantization.
 """
 
-import argparse
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +16,7 @@ from torchtitan.models.common import config_utils
 
 from moe_mx.cli.bench.timing import SECONDS, Clock
 from moe_mx.integrations.torchtitan import fused_experts
+from scripts.benchmarks import models
 
 SIZES = {"cuda": (2048, 768, 128, 8), "cpu": (64, 32, 4, 2)}
 LEAST_ERROR, MOST_ERROR = 0.01, 0.1
@@ -48,35 +49,30 @@ def step_of(layer: nn.Module, x: Tensor, dy: Tensor) -> Callable[[], list[Tensor
     return step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+def main() -> int:
+    parser = models.parser_for(__doc__, SECONDS)
     parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="of warm-up, and again of timing, for each side")
     args = parser.parse_args()
+    results, device = models.Results(args), torch.device(args.device)
     torch.manual_seed(0)
     torch._dynamo.config.capture_scalar_outputs = True
-    x, dy = (torch.randn(1, args.tokens, SIZES[args.device.type][0]).to(args.device, torch.bfloat16) for _ in range(2))
-    x.requires_grad_()
-    stock = build(STOCK, args.device)
+    x, dy = (torch.randn(1, args.tokens, SIZES[device.type][0]).to(device, torch.bfloat16) for _ in range(2))
+    stock = build(STOCK, device)
     for parameter in stock.parameters():
         nn.init.normal_(parameter, std=0.02)
-
-    name = torch.cuda.get_device_name(args.device) if x.is_cuda else "CPU"
-    print(f"{name}, torch {torch.__version__}, {args.tokens} tokens", flush=True)
     for side in SIDES:
-        layer = build(side, args.device)
+        layer = build(side, device)
         layer.load_state_dict(stock.state_dict())
-        step = step_of(layer, x, dy)
-        results = [result.float() for result in step()]
-        ms = Clock(args.device, args.seconds).ms(step)
+        step = step_of(layer, x.requires_grad_(), dy)
+        got, ms = [result.float() for result in step()], Clock(device, args.seconds).ms(step)
         if side == STOCK:
-            expected, stock_ms = results, ms
-        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(results, expected, strict=True)]
-        print(f"{side:42} {ms:7.2f} ms  {stock_ms / ms:.2f}x  error {max(errors):.3f}", flush=True)
-        if not all((LEAST_ERROR if "moe_mx" in side else 0) <= error < MOST_ERROR for error in errors):
-            raise SystemExit(f"{side} has the errors {errors} in y and the gradients of x, the router and w2")
+            expected, stock_ms = got, ms
+        errors = [((a - b).norm() / b.norm()).item() for a, b in zip(got, expected, strict=True)]
+        right = all((0 if side == STOCK else LEAST_ERROR) <= error < MOST_ERROR for error in errors)
+        line = f"{side:42} {ms:7.2f} ms  {stock_ms / ms:.2f}x  error {max(errors):.3f}"
+        results.add(line, {"what": side, "tokens": args.tokens, "ms": ms, "errors": errors, "right": right})
+    return results.status()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
