@@ -161,6 +161,22 @@ def remove_hooks(module: torch.nn.Module, *hooks: object) -> None:
             del registered[key]
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table. Unlike `named_children`, it has a shared child under each of its names."""
+    return module._modules
+
+
+def own_state(module: torch.nn.Module) -> dict[str, Tensor]:
+    """What a module adds to a `state_dict` itself."""
+    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    return {name: x for name, x in (module._parameters | buffers).items() if x is not None}
+
+
+def module_under_wrapper(module: torch.nn.Module) -> Any:
+    """What `torch.compile` or `checkpoint_wrapper` made this module of, or None."""
+    return module._modules.get(COMPILED_CHILD, module._modules.get("_checkpoint_wrapped_module"))
+
+
 # The compiler.
 
 
@@ -268,22 +284,3 @@ def allow_integer_parameters() -> None:
 
     for method in (_init_sharded_param, init_dtype_attrs):
         setattr(FSDPParam, method.__name__, method)
-
-
-# Modules.
-
-
-def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own table. Unlike `named_children`, it has a shared child under each of its names."""
-    return module._modules
-
-
-def own_state(module: torch.nn.Module) -> dict[str, Tensor]:
-    """What a module adds to a `state_dict` itself."""
-    buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
-    return {name: x for name, x in (module._parameters | buffers).items() if x is not None}
-
-
-def module_under_wrapper(module: torch.nn.Module) -> Any:
-    """What `torch.compile` or `checkpoint_wrapper` made this module of, or None."""
-    return module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))

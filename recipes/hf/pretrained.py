@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from moe_mx.errors import UsageError
+from moe_mx.errors import UsageError, require
 from moe_mx.integrations.checkpoints.api import load_pretrained
 from moe_mx.integrations.conversion import unconvert
 from moe_mx.parallel.checkpoint.index import file_checksum
@@ -105,10 +105,9 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _loading(self, what: str) -> Iterator[Any]:
-        try:
-            import transformers
-        except ImportError:
-            raise UsageError("finetune needs transformers: pip install 'transformers>=5.17'") from None
+        require("finetune", "transformers")
+        import transformers
+
         try:
             yield transformers
         except (OSError, ValueError, RecursionError, SafetensorError) as error:
