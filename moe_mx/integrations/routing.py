@@ -227,6 +227,8 @@ def record_routing(model: nn.Module) -> Iterator[Recorded]:
 
 
 def _of_moe_layers(ids: Any, decoder: Any, layers: list[_Layer]) -> Tensor:
+    if isinstance(ids, list | tuple) and any(isinstance(each, Tensor) for each in ids):
+        raise TypeError("ids is a sequence of tensors, but must be one tensor: pass torch.cat(ids)")
     ids, k = ids if isinstance(ids, Tensor) else torch.tensor(ids), layers[0].routers[0].top_k
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"ids is {ids.dtype}, but must hold integers")

@@ -199,6 +199,7 @@ def test_a_model_that_was_compiled_or_wrapped_earlier_replays():
     [
         (random_ids(47), "47 tokens, but this batch has 48"),
         (random_ids(layers=3), r"must be \[tokens, 2 layers, 2 experts\]"),
+        (list(random_ids().split(24)), r"pass torch\.cat\(ids\)"),
         (random_ids().float(), "must hold integers"),
         (random_ids() + 1, "distinct experts from 0 to 3"),
         (random_ids() - 1, "distinct experts from 0 to 3"),
