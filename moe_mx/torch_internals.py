@@ -41,6 +41,11 @@ def writes_to(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return tree_leaves([given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write])
 
 
+def times_changed(x: Tensor) -> int:
+    """Counts the operations that have changed it in place, through any of its views."""
+    return x._version
+
+
 def rearm_hooks(parameter: Tensor) -> None:
     """`Module.to` swaps the insides of a tensor subclass, and autograd then forgets its hooks after accumulation."""
     if hooks := parameter._post_accumulate_grad_hooks:

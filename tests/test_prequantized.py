@@ -3,6 +3,7 @@ import torch
 
 import moe_mx
 from moe_mx import Config
+from moe_mx.formats.codes import Codes
 from tests import oracle
 from tests.helpers import assert_close, assert_same, backends, devices, error, problem, run
 
@@ -30,19 +31,78 @@ def test_given_values_are_multiplied_as_they_are(device, backend, formats, k):
     assert moe_mx.grouped_mm(qx, qw, offs=offs, config=config).dtype == torch.bfloat16
 
 
+@pytest.fixture
+def auto_shares(monkeypatch):
+    monkeypatch.setattr(moe_mx.config, "SHARING_ARCHS", (*moe_mx.config.SHARING_ARCHS, "cpu"))
+    moe_mx.config.resolve.cache_clear()
+    yield
+    moe_mx.config.resolve.cache_clear()
+
+
 @pytest.mark.parametrize("quantized", ["x", "w"])
-def test_auto_keeps_given_scales_strict_where_it_would_share_others(quantized, monkeypatch):
-    monkeypatch.setattr(moe_mx.config, "SHARING_ARCHS", ("cpu",))
+def test_auto_keeps_given_scales_strict_where_it_would_share_others(quantized, auto_shares):
     x, w, _, offs = problem(SIZES, 128, 16, "cpu")
     x[:, :32], w[:, 32:64] = 0, 0
     (w[:, 0] if quantized == "w" else x[:, 32]).fill_(2.0**22)  # meets zeros, and would flush the rest of its region
     a, b = (moe_mx.quantize(x), w) if quantized == "x" else (x, moe_mx.quantize(w, -2))
-    moe_mx.config.resolve.cache_clear()
-    try:
-        assert error(moe_mx.grouped_mm(a, b, offs=offs), exact(x, w, offs)) < 0.06
-        assert error(moe_mx.grouped_mm(x, w, offs=offs), exact(x, w, offs)) > 0.5
-    finally:
-        moe_mx.config.resolve.cache_clear()
+    assert error(moe_mx.grouped_mm(a, b, offs=offs), exact(x, w, offs)) < 0.06
+    assert error(moe_mx.grouped_mm(x, w, offs=offs), exact(x, w, offs)) > 0.5
+
+
+def reads_codes(call):
+    """Whether its GEMM took the weights as they are stored, and its result."""
+    moe_mx.kernels_used(reset=True)
+    y = call()
+    return "weights_gemm" in {choice.request.op for choice in moe_mx.kernels_used()}, y
+
+
+@devices
+def test_auto_shares_the_scales_of_mxfp4_while_that_changes_no_weight(device, auto_shares, monkeypatch):
+    x, w, _, offs = problem(SIZES, 128, 16, device)
+    x[:, :32], w[:, 96:] = 0, 0
+    q, reads, examine = moe_mx.quantize(w, -2, "e2m1"), [], Codes.exact_in_tiles
+    monkeypatch.setattr(Codes, "exact_in_tiles", lambda codes: reads.append(1) or examine(codes))
+
+    def product(scales="auto"):
+        return moe_mx.grouped_mm(x, moe_mx.MXTensor(q.data, q.scales, -2, "e2m1"), offs=offs, config=Config(scales))
+
+    shared, y = reads_codes(product)
+    assert shared and torch.equal(y, product("shared")) and torch.equal(y, product()) and len(reads) == 1
+    assert not reads_codes(lambda: product("strict"))[0]
+    with torch.inference_mode():
+        assert torch.equal(product(), y) and len(reads) == 1
+    q.scales.view(torch.uint8)[:, 0] += 30  # meets zeros, and would flush the rest of its tile
+    assert not product("shared").any()
+    assert error(product(), exact(x, q.dequantize(), offs)) < 0.06
+    q.scales.view(torch.uint8)[:, 0] -= 30
+    assert torch.equal(product(), y)
+    q.data.view(torch.uint8)[0, -1] = 0x77  # no longer zeros, under the least scale
+    assert not reads_codes(product)[0]
+
+
+@pytest.mark.parametrize("why", ["compiled", "inference tensor", "partial block"])
+def test_auto_keeps_mxfp4_strict_where_it_cannot_follow_the_weights(why, auto_shares):
+    x, w, _, offs = problem(SIZES, 80 if why == "partial block" else 64, 16, "cpu")
+    with torch.inference_mode(why == "inference tensor"):
+        q = moe_mx.quantize(w, -2, "e2m1")
+    f = torch.compile(moe_mx.grouped_mm, fullgraph=True, backend="aot_eager", disable=why != "compiled")
+    shared, y = reads_codes(lambda: f(x, q, offs=offs))
+    assert not shared and error(y, exact(x, q.dequantize(), offs)) < 0.06
+
+
+@pytest.mark.gpu
+def test_a_graph_decodes_mxfp4_once_a_call_has_read_it():
+    x, w, _, offs = problem(SIZES, 128, 32, "cuda")
+    seen, unseen = (moe_mx.quantize(w, -2, "e2m1") for _ in range(2))
+    strict, shared = (
+        moe_mx.grouped_mm(x, seen, offs=offs, config=Config("strict")),
+        moe_mx.grouped_mm(x, seen, offs=offs),
+    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [moe_mx.grouped_mm(x, q, offs=offs) for q in (unseen, seen)]
+    graph.replay()
+    assert_same(results, (strict, shared))
+    assert not torch.equal(strict, shared)
 
 
 @backends

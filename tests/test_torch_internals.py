@@ -41,6 +41,14 @@ def test_a_dispatch_mode_is_seen_and_sees_allocations_and_views():
     assert not internals.has_dispatch_mode()
 
 
+def test_changes_are_counted_through_views_of_any_dtype():
+    x = torch.zeros(2, 4, dtype=torch.uint8)
+    view = x.view(torch.float8_e8m0fnu).mT
+    before = internals.times_changed(view)
+    x[0].add_(1)
+    assert internals.times_changed(view) == before + 1
+
+
 def test_trees():
     tree = {"a": [torch.ones(1), 2]}
     assert internals.tree_leaves(internals.tree_map_only(torch.Tensor, len, tree)) == [1, 2]

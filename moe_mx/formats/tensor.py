@@ -71,6 +71,11 @@ def _check_matrix(name: str, x: Tensor, dim: int) -> int:
     return dim if dim < 0 else dim - x.ndim
 
 
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """In inference mode, `view` would give a tensor whose changes torch no longer counts."""
+    return x.detach() if x.dtype == dtype else x.view(dtype)
+
+
 def _resized(x: Tensor, dim: int, size: int) -> list[int]:
     shape = list(x.shape)
     shape[dim] = size
@@ -108,8 +113,8 @@ class MXTensor:
                 f"scales has shape {list(self.scales.shape)}, but must be {shape}: "
                 f"one for each 32 of the {length} values along dim {dim}, not in the blocked layout"
             )
-        object.__setattr__(self, "data", self.data.view(element.dtype))
-        object.__setattr__(self, "scales", self.scales.view(torch.float8_e8m0fnu))
+        object.__setattr__(self, "data", _viewed(self.data, element.dtype))
+        object.__setattr__(self, "scales", _viewed(self.scales, torch.float8_e8m0fnu))
         object.__setattr__(self, "dim", dim)
         object.__setattr__(self, "length", length)
 

@@ -6,17 +6,28 @@ import torch
 from torch import Tensor
 
 from moe_mx import checks
-from moe_mx.config import Config, config_or_default
+from moe_mx.config import DEFAULT, Config, config_or_default, encode, resolve
+from moe_mx.formats.sharing import known_exact_in_tiles
 from moe_mx.formats.tensor import MXTensor, quantize
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.projection import project
-from moe_mx.kernels.operands import BLOCK, TILE, Tokens
+from moe_mx.kernels.operands import BLOCK, TILE, Region, Tokens
+
+
+def _shares_exactly(w: MXTensor) -> bool:
+    if w.region == "tile":
+        return True
+    if w.format != "e2m1" or torch.compiler.is_compiling():  # a graph serves any weights of the same shape
+        return False
+    return resolve(encode(DEFAULT), w.device).tile is Region.TILE and known_exact_in_tiles(w)
 
 
 def config_for(x: Tensor | MXTensor, w: Tensor | MXTensor, config: Config) -> Config:
-    """Sharing would change values whose scales are not shared already, so "auto" keeps those strict."""
-    unshared = (isinstance(x, MXTensor) and x.region == "block") or (isinstance(w, MXTensor) and w.region != "tile")
-    return dataclasses.replace(config, scales="strict") if unshared and config.scales == "auto" else config
+    """Makes "auto" strict where sharing could change the values that were given."""
+    if config.scales != "auto":
+        return config
+    changes = (isinstance(x, MXTensor) and x.region == "block") or (isinstance(w, MXTensor) and not _shares_exactly(w))
+    return dataclasses.replace(config, scales="strict") if changes else config
 
 
 def _in_e4m3(x: MXTensor) -> MXTensor:

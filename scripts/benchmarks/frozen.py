@@ -1,8 +1,8 @@
 """Frozen experts in e4m3 and in MXFP4, beside bf16. All sides hold the same values, which are random MXFP4.
 
 A layer: forward and dgrad.
-product: one forward `grouped_mm` on an `MXTensor` under shared scales, with 128 experts, K = 2048 and N = 1536. The
-    rows are quantized within the timing. Humming's GEMM is a further side, if `humming-kernels` is installed.
+product: one forward `grouped_mm` on an `MXTensor`, with 128 experts, K = 2048 and N = 1536. The rows are
+    quantized within the timing. Humming's GEMM is a further side, if `humming-kernels` is installed.
 Every side is replayed from a CUDA graph.
 """
 
@@ -66,7 +66,7 @@ def humming(w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def product(shape: shapes.OpShape, loads: Sequence[int], device: torch.device) -> Iterator[Sides]:
-    w, config = in_mxfp4(shape.experts, shape.n, shape.k, device=device), moe_mx.Config("shared")
+    w = in_mxfp4(shape.experts, shape.n, shape.k, device=device)
     e4m3, e2m1 = moe_mx.quantize(w.mT, -2, region="tile"), moe_mx.quantize(w.mT, -2, "e2m1")
     theirs = humming(w) if w.is_cuda and importlib.util.find_spec("humming") else None
 
@@ -76,8 +76,8 @@ def product(shape: shapes.OpShape, loads: Sequence[int], device: torch.device) -
         starts = F.pad(offs.long(), (1, 0))
         found: Sides = {
             "bf16": lambda: [F.grouped_mm(x, w.mT, offs=offs)],
-            "e4m3": lambda: [moe_mx.grouped_mm(x, e4m3, offs=offs, config=config)],
-            "e2m1": lambda: [moe_mx.grouped_mm(x, e2m1, offs=offs, config=config)],
+            "e4m3": lambda: [moe_mx.grouped_mm(x, e4m3, offs=offs)],
+            "e2m1": lambda: [moe_mx.grouped_mm(x, e2m1, offs=offs)],
         }
         return found | ({"humming": lambda: [theirs(x, starts)]} if theirs else {})
 
