@@ -17,11 +17,18 @@ DEVICE uint2 table_for(int drop) {
   return {pack_e4m3(0.0f, 0.5f * f, f, 1.5f * f) | 0x80808080, pack_e4m3(2 * f, 3 * f, 4 * f, 6 * f) | 0x80808080};
 }
 
-// Four e2m1 codes, in the low half of `codes`, as four bytes. The second permutation gives 1 for each positive one.
-DEVICE u32 look_up(u32 codes, uint2 table) {
-  const u32 ones = 0x01010101 + threadIdx.y;  // which is 0, and keeps ptxas from copying the constant for each use
-  return permute(table.x, table.y, codes & 0x7777) - 0x80 * permute(ones, ones, codes);
-}
+// Four e2m1 codes, in the low half of `codes`, on their way to four bytes.
+struct LookUp {
+  u32 negatives, positive;  // each value's negative, and a 1 for each that is positive
+
+  DEVICE static LookUp of(u32 codes, uint2 table) {
+    const u32 ones = 0x01010101 + threadIdx.y;  // which is 0, and keeps ptxas from copying the constant for each use
+    return {permute(table.x, table.y, codes & 0x7777), permute(ones, ones, codes)};
+  }
+  DEVICE u32 bytes() const { return negatives - 0x80 * positive; }
+};
+
+DEVICE u32 look_up(u32 codes, uint2 table) { return LookUp::of(codes, table).bytes(); }
 
 DEVICE uint4 look_up(uint2 codes, uint2 table) {
   return {look_up(codes.x, table), look_up(codes.x >> 16, table), look_up(codes.y, table),

@@ -439,6 +439,14 @@ DEVICE void mma_e4m3(float (&d)[32], const u32 (&a)[4], u32 b16, bool add) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
 }
 
+DEVICE void mma_e4m3(float (&d)[16], const u32 (&a)[4], u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %21, 0;"
+               " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3"
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, add, 1, 1;}"
+               : MMA_16(0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
 DEVICE void mma_bf16(float (&d)[64], u32 a16, u32 b16) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " MMA_D ", %64, %65, 1, 1, 1, 0, 0;"
                : MMA_64

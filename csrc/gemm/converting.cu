@@ -4,95 +4,8 @@
 // from shared memory. A persistent block takes 128 columns by a pass of up to five slabs of one group's rows.
 // One warp loads, and two find each weight tile's scale and multiply it with each token's. Two warpgroups encode or
 // decode 64 columns each, multiply them by every slab, and add the scaled products up in fp32.
-#include "gemm/converting_store.cuh"
-#include "gemm/decode.cuh"
-#include "gemm/queue.cuh"
-
-constexpr int BLOCKS = 2;  // of a cluster, which share the loads of tokens
-constexpr int MOST_SLABS = 5;
-constexpr int SLAB_BYTES = SLAB * 128, SCALE_WARPS = 2;
-static_assert(32 * SCALE_WARPS == SLAB, "a thread scales one token of each slab");
-static_assert(2 * SLAB == TILE, "a slab's scales lie in one chunk");
-
-using Passes = TileQueue<Pass, BLOCKS>;
-
-template <int COUNT>
-struct Turn {
-  u32 index = 0, parity = 0;
-
-  DEVICE void advance() {
-    if (++index == COUNT) index = 0, parity ^= 1;
-  }
-};
-
-// The layout of shared memory, and one thread's position in its three rings.
-//
-// A stage holds a tile of weights and the tokens' scales, and is free once the weights are in registers. A slot holds
-// a slab of tokens. A sheet holds a step's factors. It needs no barrier: there is one more than there are stages, and
-// a warp lets go of a stage only after it has finished the step before.
-template <class W>
-struct Rings {
-  static constexpr bool PACKED = same<W, e2m1>;
-  static constexpr int STAGES = PACKED ? 6 : sizeof(W) == 4 ? 2 : sizeof(W) == 2 ? 3 : 4, SHEETS = STAGES + 1;
-  static constexpr int WEIGHT_BYTES = PACKED ? TILE_BYTES / 2 : sizeof(W) * TILE_BYTES;
-  static constexpr int DROP_BYTES = PACKED * TILE_SCALES, SCALE_BYTES = (MOST_SLABS / 2 + 1) * TILE_SCALES + DROP_BYTES;
-  static constexpr int SHEET_BYTES = 16 + MOST_SLABS * SLAB * 4;
-
-  static constexpr int STAGING = STAGES * WEIGHT_BYTES, WIDENED = STAGING + 2 * STAGING_BYTES;
-  static constexpr int TOKENS = WIDENED + PACKED * MATH_WARPS * WIDENED_BYTES;
-  static constexpr int TAIL = Passes::BYTES + PACKED * TABLES_BYTES;
-  static constexpr int SMALL_BYTES = STAGES * (SCALE_BYTES + 32) + SHEETS * SHEET_BYTES + TAIL;
-  static constexpr int SLOTS = (SHARED_BYTES - TOKENS - SMALL_BYTES) / (SLAB_BYTES + 16);
-  static constexpr int SCALES = TOKENS + SLOTS * SLAB_BYTES, FACTORS = SCALES + STAGES * SCALE_BYTES;
-  static constexpr int STAGE_BARRIERS = FACTORS + SHEETS * SHEET_BYTES, SLOT_BARRIERS = STAGE_BARRIERS + STAGES * 32;
-  static constexpr int QUEUE = SLOT_BARRIERS + SLOTS * 16;
-  static_assert(SLOTS > MOST_SLABS, "a step's tokens must load while the last step's are multiplied");
-  static_assert(STAGING % SWIZZLE_BYTES == 0 && TOKENS % SWIZZLE_BYTES == 0, "boxes start where swizzles do");
-  static_assert(QUEUE % 16 == 0 && QUEUE + TAIL <= SHARED_BYTES);
-
-  u32 base;
-  Turn<STAGES> stage;
-  Turn<SHEETS> sheet;
-  Turn<SLOTS> slot;
-
-  DEVICE u32 weights() const { return base + stage.index * WEIGHT_BYTES; }
-  DEVICE u32 token_scales() const { return base + SCALES + stage.index * SCALE_BYTES; }
-  DEVICE u32 drops() const { return token_scales() + SCALE_BYTES - DROP_BYTES; }
-  DEVICE u32 stage_loaded() const { return base + STAGE_BARRIERS + stage.index * 32; }
-  DEVICE u32 stage_scaled() const { return stage_loaded() + 8; }
-  DEVICE u32 stage_empty() const { return stage_loaded() + 16; }
-
-  // The inverse of the weights' scale, the part of that scale which is in no factor, and each scale warp's amax.
-  DEVICE u32 header() const { return base + FACTORS + sheet.index * SHEET_BYTES; }
-  DEVICE u32 amaxes() const { return header() + 8; }
-  DEVICE u32 factors(int slab) const { return header() + 16 + slab * SLAB * 4; }
-
-  DEVICE u32 tokens() const { return base + TOKENS + slot.index * SLAB_BYTES; }
-  // For the tensor cores: in units of 16 bytes, and without the block's rank in the cluster.
-  DEVICE u32 tokens16() const { return ((base & 0x3FFFF) + TOKENS) / 16 + slot.index * (SLAB_BYTES / 16); }
-  DEVICE u32 slot_loaded() const { return base + SLOT_BARRIERS + slot.index * 16; }
-  DEVICE u32 slot_empty() const { return slot_loaded() + 8; }
-  // One block fills a slot in all of them, so only its barrier counts the warps that have let go.
-  DEVICE u32 slot_owner() const { return slot.index % BLOCKS; }
-  DEVICE bool owns_slot() const { return slot_owner() == blockIdx.x % BLOCKS; }
-
-  DEVICE u32 staging(int warp) const { return base + STAGING + warp / 4 * STAGING_BYTES; }
-  DEVICE u32 widened(int warp) const { return base + WIDENED + warp * WIDENED_BYTES; }
-  DEVICE u32 tables() const { return base + QUEUE + Passes::BYTES; }
-
-  DEVICE void init() const {
-    Rings each{base};
-    for (; !each.stage.parity; each.stage.advance()) {
-      barrier_init(each.stage_loaded(), 1);
-      barrier_init(each.stage_scaled(), SCALE_WARPS);
-      barrier_init(each.stage_empty(), MATH_WARPS);
-    }
-    for (; !each.slot.parity; each.slot.advance()) {
-      barrier_init(each.slot_loaded(), 1);
-      barrier_init(each.slot_empty(), BLOCKS * MATH_WARPS);
-    }
-  }
-};
+// A step of MXFP4 is too short for one warp to ask for all of its loads, so there two load and one scales.
+#include "gemm/converting_multiply.cuh"
 
 template <class Out>
 struct ConvertingArgs {
@@ -105,13 +18,34 @@ struct ConvertingArgs {
   int m, n, steps, most_slabs, rceil;
 };
 
+template <class W>
+DEVICE void load_tokens(Rings<W>& rings, const TensorMap& x, const Pass& pass, int step) {
+  _Pragma("unroll 1") for (int slab = 0; slab < ceil_div(pass.rows, SLAB); ++slab, rings.slot.advance()) {
+    if (!rings.owns_slot()) continue;
+    barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);
+    const u32 lane = threadIdx.x % 32;
+    if (lane < BLOCKS) barrier_arrive_expecting_in_block(rings.slot_loaded(), SLAB_BYTES, lane);
+    __syncwarp();
+    if (elect_one())
+      load_box_to_cluster<BLOCKS>(rings.tokens(), x, step * TILE, pass.row + slab * SLAB, 0, rings.slot_loaded());
+  }
+}
+
+// A block must outlive the other blocks' last arrivals at its barriers.
+template <class W>
+DEVICE void wait_for_slots(Rings<W>& rings) {
+  for (int i = 0; i < rings.SLOTS; ++i, rings.slot.advance())
+    if (rings.owns_slot()) barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);
+}
+
 template <class W, bool TRANSPOSED, class Out>
 DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const ConvertingArgs<Out>& args, const Pass& pass) {
   const int steps = args.steps;
   const i64 first_tile = args.stored.place(pass.group, min(pass.column, args.n - 1), 0);
   const int slabs = ceil_div(pass.rows, SLAB), chunks = (pass.slab % 2 + slabs + 1) / 2;
+  const int notice = rings.PACKED && slabs == 1 ? 8 : Passes::NOTICE / 2;  // in steps, which may be short
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step, rings.stage.advance()) {
-    if (step == max(0, steps - Passes::NOTICE / 2)) passes.ask_for_next();
+    if (step == max(0, steps - notice)) passes.ask_for_next();
     barrier_wait(rings.stage_empty(), rings.stage.parity ^ 1);
     __syncwarp();
     if (elect_one()) {
@@ -128,16 +62,7 @@ DEVICE void load_pass(Rings<W>& rings, const Passes& passes, const ConvertingArg
                    args.x_scales + u64(u32((pass.slab / 2 + chunk) * steps + step)) * TILE_SCALES, TILE_SCALES,
                    rings.stage_loaded());
     }
-    _Pragma("unroll 1") for (int slab = 0; slab < slabs; ++slab, rings.slot.advance()) {
-      if (!rings.owns_slot()) continue;
-      barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);
-      const u32 lane = threadIdx.x % 32;
-      if (lane < BLOCKS) barrier_arrive_expecting_in_block(rings.slot_loaded(), SLAB_BYTES, lane);
-      __syncwarp();
-      if (elect_one())
-        load_box_to_cluster<BLOCKS>(rings.tokens(), args.x, step * TILE, pass.row + slab * SLAB, 0,
-                                    rings.slot_loaded());
-    }
+    if constexpr (Rings<W>::LOAD_WARPS == 1) load_tokens(rings, args.x, pass, step);
   }
 }
 
@@ -157,9 +82,35 @@ DEVICE u32 amax_of_share(u32 tile, u32 thread) {
   return warp_amax<W>(larger_magnitudes<W>(words[0], words[1]));
 }
 
+// Of one token in each slab, or for a lone scale warp of two.
+template <class W>
+DEVICE void write_factors(const Rings<W>& rings, const Pass& pass, SplitScale parts, u32 token) {
+  const auto scales_of = [&](int slab) {
+    const u32 half = pass.slab % 2 + slab;
+    return rings.token_scales() + scale_offset(token) + half / 2 * TILE_SCALES + half % 2 * scale_offset(SLAB);
+  };
+  // A math lane finds the factors of its four tokens in every 16 side by side.
+  const u32 place = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+  const auto write = [&](int slab, u32 at, u32 byte) {
+    store_shared_word(rings.factors(slab) + 4 * at, __float_as_uint(parts.factor(finite_scale(byte))));
+  };
+  if constexpr (Rings<W>::SCALE_WARPS == 1) {
+    UNROLL for (int slab = 0; slab < MOST_SLABS; ++slab) {
+      if (slab && slab * SLAB >= pass.rows) break;
+      const uint2 both = load_shared_pair(scales_of(slab));
+      write(slab, place, both.x & 255), write(slab, place + 32, both.y & 255);
+    }
+  } else {
+    // Past the pass's last slab, the factors are of stale bytes, and unused.
+    u32 bytes[MOST_SLABS];
+    UNROLL for (int slab = 0; slab < MOST_SLABS; ++slab) bytes[slab] = load_shared_byte(scales_of(slab));
+    UNROLL for (int slab = 0; slab < MOST_SLABS; ++slab) write(slab, place, bytes[slab]);
+  }
+}
+
 template <class W>
 DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pass, int n, int steps, bool rceil) {
-  const u32 thread = threadIdx.x % SLAB, lane = threadIdx.x % 32;
+  const u32 thread = threadIdx.x % (32 * rings.SCALE_WARPS), lane = threadIdx.x % 32;
   float coming = 0;
   _Pragma("unroll 1") for (int step = 0; step < steps; ++step, rings.stage.advance(), rings.sheet.advance()) {
     if (sizeof(W) == 1 && step % 32 == 0 && step + lane < steps && pass.column < n) {
@@ -179,86 +130,10 @@ DEVICE void scale_pass(Rings<W>& rings, const TileScales& stored, const Pass& pa
     }
     const SplitScale parts = split(scale);
     if (thread == 0) store_shared_pair(rings.header(), inverse, parts.first);
-
-    // Past the pass's last slab, the factors are of stale bytes, and unused.
-    u32 bytes[MOST_SLABS];
-    UNROLL for (int slab = 0; slab < MOST_SLABS; ++slab) {
-      const u32 half = pass.slab % 2 + slab;
-      bytes[slab] = load_shared_byte(rings.token_scales() + scale_offset(thread) + half / 2 * TILE_SCALES +
-                                     half % 2 * scale_offset(SLAB));
-    }
-    // A math lane finds the factors of its four tokens in every 16 side by side.
-    const u32 place = thread / 16 * 16 + thread % 8 / 2 * 4 + thread / 8 % 2 * 2 + thread % 2;
-    UNROLL for (int slab = 0; slab < MOST_SLABS; ++slab)
-      store_shared_word(rings.factors(slab) + 4 * place, __float_as_uint(parts.factor(finite_scale(bytes[slab]))));
+    write_factors(rings, pass, parts, thread);
     __syncwarp();
     if (lane == 0) barrier_arrive(rings.stage_scaled());
   }
-}
-
-// While one warpgroup scales a product, the other has the tensor cores.
-template <int SLABS, bool SPLIT, class W>
-DEVICE void multiply_step(Rings<W>& rings, const u32 (&a)[4][4], float first, float (&sum)[MOST_SLABS][32]) {
-  constexpr int EARLY = SLABS < MOST_SLABS ? 4 : SPLIT ? 1 : 2;  // vectors of factors that there are registers for
-  UNROLL for (int slab = 0; slab < SLABS; ++slab, rings.slot.advance()) {
-    barrier_wait(rings.slot_loaded(), rings.slot.parity);
-    float d[32];
-    pin(d);
-    mma_begin();
-    UNROLL for (int k = 0; k < 4; ++k) mma_e4m3(d, a[k], rings.tokens16() + 2 * k, k > 0);
-    mma_commit();
-    if (slab == 0 && elect_one()) barrier_arrive(rings.stage_empty());
-    const u32 own = rings.factors(slab) + threadIdx.x % 4 * 16;
-    uint4 factors[4];
-    UNROLL for (int j = 0; j < EARLY; ++j) factors[j] = load_shared_vector(own + 64 * j);
-    mma_wait();
-    pin(d);
-    if (elect_one()) barrier_arrive_in_block(rings.slot_empty(), rings.slot_owner());
-    UNROLL for (int j = 0; j < 4; ++j) {
-      const u32 four[4] = {factors[j].x, factors[j].y, factors[j].z, factors[j].w};
-      UNROLL for (int i = 8 * j; i < 8 * j + 8; ++i)
-        sum[slab][i] = fmaf(SPLIT ? d[i] * first : d[i], __uint_as_float(four[i / 4 % 2 * 2 + i % 2]), sum[slab][i]);
-      if (j + EARLY < 4) factors[j + EARLY] = load_shared_vector(own + 64 * (j + EARLY));
-    }
-  }
-}
-
-template <int SLABS, class W, bool TRANSPOSED>
-DEVICE void multiply(Rings<W>& rings, int warp, int steps, const float (&bias)[2], float (&sum)[MOST_SLABS][32]) {
-  UNROLL for (int i = 0; i < SLABS * 32; ++i) sum[i / 32][i % 32] = bias[i / 2 % 2];
-  _Pragma("unroll 1") do {
-    barrier_wait(rings.stage_scaled(), rings.stage.parity);
-    const uint2 header = load_shared_pair(rings.header());
-    const float first = __uint_as_float(header.y);
-    u32 a[4][4];
-    if constexpr (Rings<W>::PACKED) {
-      const PackedTile tile{rings.weights(), rings.drops(), rings.tables()};
-      if constexpr (TRANSPOSED) tile.decode_transposed(a, warp, rings.widened(warp));
-      else tile.decode(a, warp);
-    } else {
-      const Boxes boxes{rings.weights(), rings.weights() + 2 * TILE_BYTES};
-      Fragment<W, TRANSPOSED> fragments[4];
-      constexpr int AHEAD = sizeof(W) == 4 ? 1 : 4;  // as many as there are registers for
-      UNROLL for (int k = -AHEAD; k < 4; ++k) {
-        if (k >= 0) fragments[k].to_codes(a[k], __uint_as_float(header.x));
-        if (k + AHEAD < 4) fragments[k + AHEAD].read(boxes, k + AHEAD, warp);
-      }
-    }
-    pin(a);
-    if (__all_sync(ALL_LANES, first == 1)) multiply_step<SLABS, false>(rings, a, first, sum);
-    else multiply_step<SLABS, true>(rings, a, first, sum);
-    rings.stage.advance(), rings.sheet.advance();
-  } while (--steps);
-  UNROLL for (int i = SLABS * 32; i < MOST_SLABS * 32; ++i) sum[i / 32][i % 32] = 0;
-}
-
-template <class W, bool TRANSPOSED, int SLABS = MOST_SLABS>
-DEVICE void multiply_rows(int rows, Rings<W>& rings, int warp, int steps, const float (&bias)[2],
-                          float (&sum)[MOST_SLABS][32]) {
-  if constexpr (SLABS > 1) {
-    if (rows <= (SLABS - 1) * SLAB) return multiply_rows<W, TRANSPOSED, SLABS - 1>(rows, rings, warp, steps, bias, sum);
-  }
-  multiply<SLABS, W, TRANSPOSED>(rings, warp, steps, bias, sum);
 }
 
 // The maps of x and w count bytes, and that of the result elements. w is [groups, n, depth], or if TRANSPOSED
@@ -270,7 +145,7 @@ void converting_gemm(const __grid_constant__ ConvertingArgs<Out> args) {
   const int n = args.n, steps = args.steps;
   Rings<W> rings{dynamic_shared_memory()};
   Passes passes{rings.base + rings.QUEUE};
-  if (threadIdx.x == 0) rings.init(), passes.init(BLOCKS * (MATH_WARPS + 1 + SCALE_WARPS));
+  if (threadIdx.x == 0) rings.init(), passes.init(BLOCKS * (MATH_WARPS + rings.LOAD_WARPS + rings.SCALE_WARPS));
   if constexpr (Rings<W>::PACKED) write_tables(rings.tables());
   publish_barriers();
 
@@ -279,9 +154,12 @@ void converting_gemm(const __grid_constant__ ConvertingArgs<Out> args) {
     shrink_registers<OTHER_REGISTERS>();
     if (warp == MATH_WARPS) {
       passes.for_each([&](const Pass& pass) { load_pass<W, TRANSPOSED>(rings, passes, args, pass); });
-      // The block must outlive the other blocks' last arrivals at its barriers.
-      for (int i = 0; i < rings.SLOTS; ++i, rings.slot.advance())
-        if (rings.owns_slot()) barrier_wait(rings.slot_empty(), rings.slot.parity ^ 1);
+      if constexpr (Rings<W>::LOAD_WARPS == 1) wait_for_slots(rings);
+    } else if (Rings<W>::LOAD_WARPS == 2 && warp == MATH_WARPS + 3) {
+      passes.for_each([&](const Pass& pass) {
+        _Pragma("unroll 1") for (int step = 0; step < steps; ++step) load_tokens(rings, args.x, pass, step);
+      });
+      wait_for_slots(rings);
     } else if (warp == MATH_WARPS + 1) {
       passes.deal(PassSchedule<BLOCKS>{groups, n, args.most_slabs}, groups.tickets);
     } else {

@@ -22,7 +22,7 @@ SMALL_SLOTS = 24 << 20  # bytes in all; what every multiprocessor reads lies in 
 KEPT_BYTES = 9600 << 10  # what an H100 sets aside for `evict_last` by default; more lines evict one another
 KEPT_TURNS = 4  # the least experts to a slot that are thought to repay the launch that frees it
 
-SLAB, MOST_SLABS = 64, 5  # as in csrc/gemm/converting.cu
+SLAB, MOST_SLABS = 64, 5  # as in csrc/gemm/converting_schedule.cuh and converting_rings.cuh
 
 
 class Tiling(NamedTuple):

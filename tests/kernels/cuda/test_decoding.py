@@ -15,12 +15,14 @@ from tests.kernels.cuda.test_converting import (
     BF16,
     FP16,
     FP32,
-    SIZES,
     assert_identical,
     orientations,
     tokens_of,
     varied,
 )
+
+# Each length of pass at its ends, from half a slab on, and passes that start in the middle of a chunk.
+SIZES = [300, 0, 1, 32, 33, 64, 65, 513, 128, 0, 129, 192, 193, 256, 321, 3000]
 
 
 def drawn(experts, rows, width, least=118, spread=6):
@@ -78,7 +80,7 @@ def test_a_scale_of_nan_spoils_its_tile_in_a_view_of_larger_tensors(transposed):
 @seed(SEED)
 @settings(max_examples=CASES)
 @given(
-    sizes=st.lists(st.sampled_from([0, 1, 64, 320, 321]) | st.integers(0, 900), min_size=1, max_size=40),
+    sizes=st.lists(st.sampled_from([0, 1, 32, 64, 320, 321]) | st.integers(0, 900), min_size=1, max_size=40),
     eights=st.integers(1, 170),
     blocks=st.integers(1, 70),
     transposed=st.booleans(),
