@@ -439,6 +439,15 @@ DEVICE void mma_e4m3(float (&d)[32], const u32 (&a)[4], u32 b16, bool add) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
 }
 
+DEVICE void mma_e4m3(float (&d)[24], const u32 (&a)[4], u32 b16, bool add) {
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %29, 0;"
+               " wgmma.mma_async.sync.aligned.m64n48k32.f32.e4m3.e4m3"
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23},"
+               " {%24,%25,%26,%27}, %28, add, 1, 1;}"
+               : MMA_16(0), MMA_4(16), MMA_4(20)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(matrix_descriptor(b16)), "r"(int(add)));
+}
+
 DEVICE void mma_e4m3(float (&d)[16], const u32 (&a)[4], u32 b16, bool add) {
   asm volatile("{.reg .pred add; setp.ne.b32 add, %21, 0;"
                " wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3"

@@ -136,7 +136,8 @@ DEVICE void multiply_rows(int rows, Rings<W>& rings, int warp, int steps, const 
     if (rows <= (SLABS - 1) * SLAB) return multiply_rows<W, TRANSPOSED, SLABS - 1>(rows, rings, warp, steps, bias, sum);
   }
   if constexpr (Rings<W>::PACKED && SLABS == 1) {
-    if (rows <= SLAB / 2) return multiply_ahead<SLAB / 2, TRANSPOSED>(rings, warp, steps, bias, sum);
+    if (rows <= 32) return multiply_ahead<32, TRANSPOSED>(rings, warp, steps, bias, sum);
+    if (rows <= 48) return multiply_ahead<48, TRANSPOSED>(rings, warp, steps, bias, sum);
   }
   if constexpr (Rings<W>::PACKED && SLABS <= MOST_SLABS_AHEAD)
     multiply_ahead<SLABS * SLAB, TRANSPOSED>(rings, warp, steps, bias, sum);

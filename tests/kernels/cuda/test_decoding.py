@@ -22,7 +22,7 @@ from tests.kernels.cuda.test_converting import (
 )
 
 # Each length of pass at its ends, from half a slab on, and passes that start in the middle of a chunk.
-SIZES = [300, 0, 1, 32, 33, 64, 65, 513, 128, 0, 129, 192, 193, 256, 321, 3000]
+SIZES = [300, 0, 1, 32, 33, 48, 49, 64, 65, 513, 128, 0, 129, 192, 193, 256, 321, 3000]
 
 
 def drawn(experts, rows, width, least=118, spread=6):
