@@ -43,6 +43,14 @@ def copy_companions(source: Path, target: Path) -> None:
         shutil.copyfile(path, copy)
 
 
+def _cached_weights(name: str) -> dict[Path, frozenset[str]]:
+    """For each revision of a model of the Hub that has weights in the cache, the hashes that name their files."""
+    snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    folders = sorted(config.parent for config in snapshots.glob("*/config.json"))
+    found = {each: frozenset(path.resolve().name for path in _files(each, ["*.safetensors"])) for each in folders}
+    return {folder: hashes for folder, hashes in found.items() if hashes}
+
+
 @dataclass
 class Origin:
     name: str
@@ -65,7 +73,16 @@ class Origin:
         name, folder = getattr(model, "moe_mx_origin", (None, ""))
         if name == model.name_or_path and Path(folder, "config.json").is_file():
             return cls(name, Path(folder))
-        return cls.of(model.name_or_path) if model.name_or_path else None
+        if not (name := model.name_or_path):
+            return None
+        main, revisions = cls.of(name), {} if Path(name).is_dir() else _cached_weights(name)
+        if len(set(revisions.values())) > 1:
+            raise ValueError(
+                f"the cache has revisions of {name} with different weights, and from_pretrained does not record which "
+                "one it loaded. Set model.name_or_path to that one's folder, or load with moe_mx.load_pretrained: "
+                + ", ".join(map(str, revisions))
+            )
+        return cls(name, min(revisions)) if revisions and not (main and main.folder in revisions) else main
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -237,6 +237,35 @@ def test_the_rest_comes_from_the_revision_that_was_loaded(tmp_path, monkeypatch)
     assert asked[0].items() >= options.items()
 
 
+def test_a_revision_that_from_pretrained_loaded_is_not_mixed_with_another(tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--someone--tiny"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **given: None)
+
+    def cached(letter):
+        multimodal(snapshot := repository / "snapshots" / (letter * 40))
+        for file in list(snapshot.glob("*.safetensors")):
+            file.symlink_to(file.rename(repository / f"{letter}{file.stem}"))
+        return snapshot
+
+    loaded = cached("b")
+    model = transformers.AutoModelForCausalLM.from_pretrained("someone/tiny", revision="b" * 40, local_files_only=True)
+    moe_mx.export_pretrained(model, tmp_path / "alone")
+    assert_has_the_rest(tmp_path / "alone", loaded)
+
+    shutil.copytree(loaded, repository / "snapshots" / ("c" * 40), symlinks=True)
+    moe_mx.export_pretrained(model, tmp_path / "same")
+    assert_has_the_rest(tmp_path / "same", loaded)
+
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs/main").write_text(cached("a").name)
+    with pytest.raises(ValueError, match=r"revisions of someone/tiny with different weights.*Set model\.name_or_path"):
+        moe_mx.export_pretrained(model, tmp_path / "out")
+    model.name_or_path = str(loaded)
+    moe_mx.export_pretrained(model, tmp_path / "out")
+    assert_has_the_rest(tmp_path / "out", loaded)
+
+
 def test_a_checkpoint_of_another_family_gives_no_tensor_and_no_architecture(tmp_path):
     model_of("mixtral", 64, 32).save_pretrained(tmp_path / "root")
     model_of("qwen3_moe", 64, 32).save_pretrained(tmp_path / "root/sub")
