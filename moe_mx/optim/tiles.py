@@ -13,6 +13,7 @@ from moe_mx.formats.trainable import TrainableCodes, spread_like
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, ceil_div
 from moe_mx.kernels.updates import Rates, Trained
+from moe_mx.torch_internals import local_offsets
 
 FIELDS = "moments", "steps", "seeds"
 LEAST_SIDE = 16  # of the matrices in a stack. Smaller ones, such as a convolution's, would need more state than weights
@@ -54,8 +55,7 @@ def cuts_tiles(parameter: Any) -> bool:
 
 def _box(x: Any) -> tuple[slice, ...]:
     """Where this rank's part of a DTensor lies."""
-    (chunk,) = x.__create_chunk_list__()
-    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, local(x).shape, strict=True))
+    return tuple(slice(start, start + size) for start, size in zip(local_offsets(x), local(x).shape, strict=True))
 
 
 def fill(target: Tensor, source: Tensor) -> None:

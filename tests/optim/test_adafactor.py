@@ -90,6 +90,14 @@ def test_each_step_is_the_oracle_s_within_one_rounding(
 
 
 @backends
+@pytest.mark.parametrize("beta", [0.97, 0.9999, 1 - 1e-9])
+def test_the_first_step_is_unbiased_however_near_to_one_the_betas_are(device, backend, forced, beta):
+    p = nn.Parameter(torch.zeros(128, 128, device=device))
+    step(TileAdafactor([p], 0.5, momentum=beta, beta=beta), p, torch.full_like(p, 3.0))
+    assert (p + 0.5).abs().max() < 2e-5
+
+
+@backends
 @settings(max_examples=CASES // 2 if INTERPRETED else CASES)
 @given(
     kind=st.sampled_from(KINDS[:2]),

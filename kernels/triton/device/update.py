@@ -32,6 +32,13 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _share_seen(steps: tl.tensor, log2_beta: tl.tensor) -> tl.tensor:
+    """1 - beta^steps, as a series where its two terms would cancel."""
+    x = steps * log2_beta * 0.69314718
+    return tl.where(x > -0.05, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4))), 1 - tl.exp(x))
+
+
+@triton.jit
 def _step_codes(
     codes: tl.tensor, low: tl.tensor, scale_place: tl.tensor, step: tl.tensor, decay: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -114,7 +121,7 @@ def update_tiles(
     elif total > LEAST_SQUARES:
         by_row, by_column = beta * by_row + gain * row_sums, beta * by_column + gain * tl.sum(g * g, 0)
         u = g * tl.rsqrt(by_column + TINY)[None, :] * (tl.rsqrt(by_row + TINY) * tl.sqrt(tl.sum(by_row)))[:, None]
-        clip = tl.minimum(tl.sqrt(1 - tl.exp2(count * log2_beta)), tl.rsqrt(tl.sum(u * u) / (height * width)))
+        clip = tl.minimum(tl.sqrt(_share_seen(count, log2_beta)), tl.rsqrt(tl.sum(u * u) / (height * width)))
         # These come after a sum over all threads, so that every thread has read the old values.
         tl.store(of_rows, by_row)
         tl.store(of_rows + 128, by_column)
@@ -125,7 +132,7 @@ def update_tiles(
         else:
             u = momentum * widen(tl.load(velocity + places, inside, outside)) + momentum_gain * clip * u
             tl.store(velocity + places, _to_bfloat16(u, key) if stored.dtype == tl.bfloat16 else u, inside)
-            rate = lr / (1 - tl.exp2(count * log2_momentum))
+            rate = lr / _share_seen(count, log2_momentum)
         if remainder is None:
             tl.store(weights + places, _step_floats(stored, rate * u, decay, key), inside)
         else:
