@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import sys
 import sysconfig
 
@@ -93,6 +94,15 @@ def test_every_moe_is_converted_and_named_once(auto, base, capsys):
     assert quantized_layers(transformers.AutoModelForSequenceClassification.from_pretrained(base)) == [True, True]
     said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("moe_mx.auto")]
     assert [line.split()[1] for line in said] == ["Qwen3MoeForCausalLM", "Qwen3MoeForSequenceClassification"]
+
+
+def test_an_export_takes_the_files_of_the_revision_cache_and_subfolder_that_were_loaded(auto, base, tmp_path):
+    snapshot = tmp_path / "cache/models--someone--tiny/snapshots" / ("b" * 40)
+    shutil.copytree(base, snapshot / "sub")
+    auto()
+    place = {"cache_dir": tmp_path / "cache", "revision": snapshot.name, "subfolder": "sub"}
+    moe_mx.export_pretrained(load("someone/tiny", local_files_only=True, **place), tmp_path / "out")
+    assert (tmp_path / "out/chat_template.jinja").read_text() == CHATML
 
 
 def test_a_dense_model_loads_as_before(auto, tmp_path, capsys):

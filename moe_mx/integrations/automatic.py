@@ -1,9 +1,11 @@
 """What `moe_mx.auto` does to transformers."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -36,9 +38,21 @@ def _routed_experts(model: nn.Module) -> list[str]:
     ]
 
 
-def _convert(model: Any) -> None:
+def _note_origin(model: Any, options: dict[str, Any]) -> None:
+    from transformers.utils import cached_file
+
+    from moe_mx.integrations.checkpoints.writing.origin import note_origin
+
+    place = {name: options[name] for name in ("cache_dir", "revision", "subfolder") if name in options}
+    with contextlib.suppress(OSError):  # the caller gave the config, or the weights too
+        if file := cached_file(model.name_or_path, "config.json", local_files_only=True, **place):
+            note_origin(model, Path(file).parent)
+
+
+def _convert(model: Any, options: dict[str, Any]) -> None:
     if not (experts := _routed_experts(model)):
         return
+    _note_origin(model, options)
     (config, codes), title = _settings(), f"{type(model).__name__} from {model.name_or_path}"
     refusal = f"moe_mx.auto cannot convert {title}, which would run unquantized"
     try:
@@ -84,7 +98,7 @@ def install() -> None:
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = load(cls, *args, **kwargs)
         if not cls.__init__.__module__.startswith("moe_mx."):  # `load_pretrained` has yet to read the experts
-            _convert(loaded[0] if isinstance(loaded, tuple) else loaded)
+            _convert(loaded[0] if isinstance(loaded, tuple) else loaded, kwargs)
         return loaded
 
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)

@@ -151,6 +151,8 @@ def _inspect(args: argparse.Namespace, training: Training, base: Pretrained, ran
 
 
 def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: Path, ranks: Ranks) -> Task:
+    from moe_mx.integrations.checkpoints.writing.origin import note_origin
+
     training, layout = settings.training, ranks.layout(settings.training.ep)
     codes, packs = training.trainable_codes, args.loss_on == "answers" and args.packing
     model, packing = _load_converted(args, settings, base, ranks, layout), None
@@ -168,7 +170,7 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
             raise UsageError(f"--model {args.model} has no experts to run in MXFP8: {error}") from None
         ranks.say(str(report) if report.skipped else f"converted the experts of {len(report.converted)} layers")
     model.name_or_path = base.full_name  # where the result finds all else that the model came with
-    model.moe_mx_origin = base.full_name, str(base.folder.absolute())
+    note_origin(model, base.folder)
     if args.only:
         _freeze_all_but(model, args.only)
     for name, parameter in model.named_parameters() if codes else ():  # Text gives a tower no gradient.

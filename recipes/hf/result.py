@@ -40,9 +40,9 @@ def check_base(base: Pretrained, out: Path, model: Any, dtype: torch.dtype, is_a
     )
     if (free := shutil.disk_usage(out).free) < (size := sum(sizes)):
         raise UsageError(f"the model will take {size / 1e9:.2f} GB, but the disk of {out} has {free / 1e9:.2f} GB free")
-    from moe_mx.integrations.checkpoints.writing.origin import OTHERS, TEMPLATES, TOKENIZER
+    from moe_mx.integrations.checkpoints.writing.companions import ALL
 
-    kept = base.files((*MODEL_FILES, *TOKENIZER, *TEMPLATES, *OTHERS, ".*", "pytorch_model*", "*.safetensors"))
+    kept = base.files((*MODEL_FILES, *ALL, ".*", "pytorch_model*", "*.safetensors"))
     if not is_adapter and (others := [path.name for path in set(base.files(["*"])) - set(kept)]):
         print(f"note: these files beside --model are not copied to the result: {few(others)}", flush=True)
 

@@ -27,6 +27,7 @@ from moe_mx.integrations.checkpoints.schemes import Scheme
 from moe_mx.integrations.checkpoints.shards import Shards, read_json
 from moe_mx.integrations.checkpoints.sources import sources_of
 from moe_mx.integrations.checkpoints.tensors import stored_tensors
+from moe_mx.integrations.checkpoints.writing.origin import note_origin
 from moe_mx.nn.frozen import measure_range, projections
 from moe_mx.parallel.agreement import gather, together
 from moe_mx.parallel.ddp import hide_from_ddp
@@ -190,8 +191,9 @@ def _read_all_but_experts(
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(file.parent)
     model, devices, missing = _load_the_rest(cls, config, state, plans, spread, options)
     shards.release()
+    model.name_or_path = model.config.name_or_path = source
     if file := find("config.json"):
-        model.moe_mx_origin = source, str(file.parent.absolute())
+        note_origin(model, file.parent)
     if missing:
         raise ValueError(f"{len(missing)} of the model's tensors are missing from {source}: {', '.join(missing[:5])}")
     for path in plans:
@@ -242,7 +244,6 @@ def load(source: str, format: str | None, trainable: bool, layout: Layout | None
 
     if layout and layout.world.size() == torch.distributed.get_world_size():  # else the experts have other replicas
         hide_from_ddp(model, [key for path in plans for key, _ in model.get_submodule(path).named_parameters(path)])
-    model.name_or_path = model.config.name_or_path = source
     model._weight_conversions = None  # those that were used lack the experts'; this has it save by the family's own
     if any(plan.format for plan in plans.values()):
         saved.keep_codes_apart(model)

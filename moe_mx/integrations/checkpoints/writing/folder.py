@@ -21,8 +21,8 @@ from moe_mx.files import sync
 from moe_mx.integrations.checkpoints import saved
 from moe_mx.integrations.checkpoints.shards import read_json
 from moe_mx.integrations.checkpoints.writing import files, formats
+from moe_mx.integrations.checkpoints.writing.companions import companions
 from moe_mx.integrations.checkpoints.writing.naming import skip_list
-from moe_mx.integrations.checkpoints.writing.origin import copy_companions
 from moe_mx.integrations.checkpoints.writing.report import ExportReport
 from moe_mx.integrations.checkpoints.writing.stream import Pairs, Stream
 from moe_mx.parallel.agreement import together
@@ -120,29 +120,28 @@ def _config(stream: Stream) -> dict[str, Any]:
 
 def _write_companions(stream: Stream, tokenizer: Any, folder: Path) -> None:
     """The files of the model's checkpoint, and over them those of `tokenizer`."""
-    if stream.origin:
-        if cause := stream.origin.fetch_companions():
-            stream.report.warn(f"only those files of {stream.origin.name} that are in the cache are copied: {cause}")
-        copy_companions(stream.origin.folder, folder)
+    origin, given = stream.origin, Path(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
+    if tokenizer is not None and given is None:
+        tokenizer.save_pretrained(given := folder)
+    if origin:
+        if cause := origin.fetch_companions():
+            stream.report.warn(f"only those files of {origin.name} that are in the cache are copied: {cause}")
+        origin.check_files(given)
     elif stream.model.name_or_path:
         stream.report.warn(
-            f"{stream.model.name_or_path} is not found, so its other files and tensors are not in the export"
+            f"{stream.model.name_or_path} is not found, so its other files and tensors are not in the export. "
+            "To have them, set model.name_or_path to the folder that you loaded"
         )
+    for name, path in companions(origin.folder if origin else None, given).items():
+        if path != folder / name:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
     generation = copy.deepcopy(stream.model.generation_config) if stream.model.can_generate() else None
-    if isinstance(tokenizer, str | os.PathLike):
-        source = Path(tokenizer)
-        copy_companions(source, folder)
-        if (source / "generation_config.json").is_file():
-            generation = transformers.GenerationConfig.from_dict(read_json(source / "generation_config.json"))
-        has_own = (source / "tokenizer_config.json").is_file()
+    if given and given != folder:
+        if (given / "generation_config.json").is_file():
+            generation = transformers.GenerationConfig.from_dict(read_json(given / "generation_config.json"))
+        has_own = (given / "tokenizer_config.json").is_file()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if has_own else None
-    elif tokenizer is not None:
-        scratch = folder.with_name("tokenizer")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        tokenizer.save_pretrained(scratch)
-        copy_companions(scratch, folder)
-        shutil.copytree(scratch, folder, dirs_exist_ok=True)
     if generation is None:
         return
     end, ends = getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id", None), generation.eos_token_id

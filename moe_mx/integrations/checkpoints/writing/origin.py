@@ -1,8 +1,8 @@
 """The checkpoint that a model was loaded from, for what it holds beside the model: files, towers and other tensors."""
 
-import shutil
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import filecmp
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,48 +13,21 @@ from torch import Tensor
 
 from moe_mx.integrations.checkpoints.schemes import Scheme
 from moe_mx.integrations.checkpoints.shards import INDEX, SINGLE, Shards, read_json
-from moe_mx.integrations.checkpoints.tensors import stored_tensors
+from moe_mx.integrations.checkpoints.tensors import Stored, stored_tensors
+from moe_mx.integrations.checkpoints.writing.companions import ALL, FOR_INPUTS, companions, files_in
 from moe_mx.kernels.operands import BLOCK, TILE
 
-# A folder that has a file of one of the first two kinds replaces all of that kind, as they only work together.
-TOKENIZER = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json"),
-)
-TEMPLATES = ("chat_template*", "additional_chat_templates/*")
-OTHERS = ("*processor*.json", "audio_tokenizer*", "spk_dict.pt", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*")
 
-
-def _files(folder: Path, patterns: Collection[str]) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    """Copies the tokenizer, the templates and the processor, over any that `target` has."""
-    settings = source / "tokenizer_config.json"
-    inline_template = settings.is_file() and read_json(settings).get("chat_template")
-    vocabulary = any(path != settings for path in _files(source, TOKENIZER))
-    for kind, replaced in ((TOKENIZER, vocabulary), (TEMPLATES, inline_template or _files(source, TEMPLATES))):
-        for path in _files(target, kind) if replaced else ():
-            path.unlink()
-    for path in _files(source, (*TOKENIZER, *TEMPLATES, *OTHERS)):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
-
-
-def _cached_weights(name: str) -> dict[Path, frozenset[str]]:
-    """For each revision of a model of the Hub that has weights in the cache, the hashes that name their files."""
-    snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    folders = sorted(config.parent for config in snapshots.glob("*/config.json"))
-    found = {each: frozenset(path.resolve().name for path in _files(each, ["*.safetensors"])) for each in folders}
-    return {folder: hashes for folder, hashes in found.items() if hashes}
+def note_origin(model: Any, folder: Path) -> None:
+    """`name_or_path` alone does not tell the revision, the subfolder or the cache."""
+    model.moe_mx_origin = model.name_or_path, str(folder.absolute())
 
 
 @dataclass
 class Origin:
     name: str
     folder: Path
+    rivals: list["Origin"] = field(default_factory=list)  # other checkpoints that the model may have come from
 
     @classmethod
     def of(cls, name: str) -> "Origin | None":
@@ -69,20 +42,59 @@ class Origin:
 
     @classmethod
     def of_model(cls, model: Any) -> "Origin | None":
-        """A name alone does not tell the revision, the subfolder or the cache, so loading notes the folder."""
+        """`from_pretrained` records only the name, so each of its revisions and subfolders that loads is a rival."""
         name, folder = getattr(model, "moe_mx_origin", (None, ""))
         if name == model.name_or_path and Path(folder, "config.json").is_file():
             return cls(name, Path(folder))
         if not (name := model.name_or_path):
             return None
-        main, revisions = cls.of(name), {} if Path(name).is_dir() else _cached_weights(name)
-        if len(set(revisions.values())) > 1:
-            raise ValueError(
-                f"the cache has revisions of {name} with different weights, and from_pretrained does not record which "
-                "one it loaded. Set model.name_or_path to that one's folder, or load with moe_mx.load_pretrained: "
-                + ", ".join(map(str, revisions))
-            )
-        return cls(name, min(revisions)) if revisions and not (main and main.folder in revisions) else main
+        main = cls.of(name)
+        snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+        roots = [Path(name)] if Path(name).is_dir() else sorted(snapshots.glob("*"))
+        places = "config.json", "*/config.json", "*/*/config.json"
+        near = (cls(name, path.parent) for root in roots for path in files_in(root, places).values())
+        found = [each for each in near if each._can_load(model.config.model_type)]
+        origin = min((each for each in found if each.folder in roots), key=lambda each: each != main, default=main)
+        if origin:
+            origin.rivals = [each for each in found if each is not origin]
+        return origin
+
+    def _can_load(self, model_type: str) -> bool:
+        try:
+            return self.describes(model_type) and self.shards is not None
+        except ValueError:  # as after a download that was cut short
+            return False
+
+    def _doubt(self, rival: "Origin", what: object, cure: str) -> ValueError:
+        return ValueError(
+            f"{what} differs between {self.folder} and {rival.folder}, and from_pretrained does not record which "
+            f"revision or subfolder of {self.name} it loaded. {cure}, or load with moe_mx.load_pretrained"
+        )
+
+    def check_files(self, given: Path | None) -> None:
+        """Raises if a rival would give the export another tokenizer, template or processor."""
+        own = companions(self.folder, given, FOR_INPUTS)
+        for rival in self.rivals:
+            rival.fetch_companions()
+            for name, path in companions(rival.folder, given, FOR_INPUTS).items():
+                if name in own and not filecmp.cmp(own[name], path, shallow=False):
+                    raise self._doubt(
+                        rival, name, "Pass the tokenizer or processor that you trained with as tokenizer="
+                    )
+
+    def check_tensors(self, unloaded: Callable[["Origin"], list[str]]) -> None:
+        """Raises if a rival holds a tensor beside the model that this checkpoint lacks, or has another value for."""
+        for rival in self.rivals:
+            if rival._weight_files() != self._weight_files() and (theirs := rival._stored(unloaded(rival))):
+                own = self._stored(unloaded(self))
+                for key, stored in theirs.items():
+                    if key not in own or not torch.equal(_floats(own[key]), _floats(stored)):
+                        cure = "Set model.name_or_path to that folder, which must hold no other checkpoint"
+                        raise self._doubt(rival, key, cure)
+
+    def _weight_files(self) -> set[Path]:
+        """The cache links each revision's files to one copy of each content."""
+        return {path.resolve() for path in self.folder.glob("*.safetensors")}
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -102,6 +114,9 @@ class Origin:
         parts = (key for key, x in self.config.items() if isinstance(x, dict) and x.get("model_type") == model_type)
         return None if self.config.get("model_type") == model_type else next(parts, None)
 
+    def describes(self, model_type: str) -> bool:
+        return self.config.get("model_type") == model_type or self.part_that_is(model_type) is not None
+
     def export_format(self) -> str | None:
         """The format of the exports whose tensors are of the same kinds as these, if there is one."""
         settings = self.config.get("quantization_config")
@@ -120,19 +135,25 @@ class Origin:
         if self.folder.parts[-3:-1] == (f"models--{self.name.replace('/', '--')}", "snapshots"):
             place: dict[str, Any] = {"revision": self.folder.name, "cache_dir": self.folder.parents[2]}
             try:
-                huggingface_hub.snapshot_download(self.name, allow_patterns=[*TOKENIZER, *TEMPLATES, *OTHERS], **place)
+                huggingface_hub.snapshot_download(self.name, allow_patterns=list(ALL), **place)
             except OSError as error:
                 return str(error)
         return None
 
-    def floats(self, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """These tensors as they are, or as bfloat16 if they are codes, which the export's config would misdescribe."""
+    def _stored(self, keys: Collection[str]) -> dict[str, Stored]:
         if not keys:
-            return
+            return {}
         shards, scheme = Shards(self.name, self._find), Scheme(self.name)
         for config in (self.config, self.config.get("text_config") or {}):
             if settings := config.get("quantization_config"):
                 scheme.add(settings)
         shards.headers = {key: shards.headers[key] for key in keys}
-        for key, stored in stored_tensors(shards, scheme).items():
-            yield key, stored[...] if stored.layout is None else stored[...].to(torch.bfloat16)
+        return stored_tensors(shards, scheme)
+
+    def floats(self, keys: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        return ((key, _floats(stored)) for key, stored in self._stored(keys).items())
+
+
+def _floats(stored: Stored) -> Tensor:
+    """Codes become bfloat16, as the export's config would misdescribe them."""
+    return stored[...] if stored.layout is None else stored[...].to(torch.bfloat16)

@@ -107,6 +107,8 @@ class Stream:
         shards = self.origin and self.origin.shards
         self.names = Names(unwrapping.outline(self.model), shards.headers if shards else ())
         self.has_the_rest = self._find_in_origin()
+        if self.origin and (self.has_the_rest or not self.is_of_origins_family):
+            self.origin.check_tensors(self._unloaded)
 
         experts = {layer.path: projections_of(layer) for layer in self.layers if holds_experts(layer)}
         if not experts and format != "bf16":
@@ -126,8 +128,7 @@ class Stream:
 
     @property
     def is_of_origins_family(self) -> bool:
-        kind = self.model.config.model_type
-        return bool(self.origin and (self.origin.config.get("model_type") == kind or self.origin.part_that_is(kind)))
+        return self.origin is not None and self.origin.describes(self.model.config.model_type)
 
     def _find_in_origin(self) -> bool:
         """Whether the model is that of its checkpoint, so that the checkpoint's other tensors still belong with it."""
@@ -224,11 +225,9 @@ class Stream:
                 self.unquantized.add(key.rpartition(".")[0])
             yield key, x.contiguous()
 
-    def carried(self, written: Set[str] = frozenset()) -> Pairs:
-        """The tensors of the model's checkpoint that transformers did not load. written: modules known to be loaded."""
-        if not (self.origin and self.origin.shards and self.has_the_rest):
-            return iter(())
-        stems = {key: key.rpartition(".")[0] for key in self.origin.shards.headers}
+    def _unloaded(self, origin: Origin, written: Set[str] = frozenset()) -> list[str]:
+        """The keys of a checkpoint that transformers did not load. written: modules known to be loaded."""
+        stems = {key: key.rpartition(".")[0] for key in (origin.shards.headers if origin.shards else ())}
         # An old head does not belong beside another one, and the scales of a cache were measured on other weights.
         stale = re.compile(r"(^|\.)lm_head\.\w+$|\.([kqv]_scale|inv_freq)$")
         keys = [key for key, stem in stems.items() if not ({key, stem} & written or stale.search(key))]
@@ -237,7 +236,7 @@ class Stream:
         experts = tuple(bare(f"{layer.path}.") for layer in self.layers if holds_experts(layer))
         own = self.names.in_model(keys), self.names.in_model([f"{stems[key]}.weight" for key in keys])
         loaded = (any(name in state or name.startswith(experts) for name in names) for names in zip(*own, strict=True))
-        return self.origin.floats([key for key, is_loaded in zip(keys, loaded, strict=True) if not is_loaded])
+        return [key for key, is_loaded in zip(keys, loaded, strict=True) if not is_loaded]
 
     @torch.no_grad()
     def __iter__(self) -> Pairs:
@@ -245,8 +244,9 @@ class Stream:
         for key, x in self._of_the_model():
             written.add(key.removesuffix(".weight"))
             yield key, x
-        for key, x in self._listed(self.carried(written)):
-            self.report.carried.append(key)
-            yield key, x if self.to_files else x.to(self.model.device)
+        if self.origin and self.has_the_rest:
+            for key, x in self._listed(self.origin.floats(self._unloaded(self.origin, written))):
+                self.report.carried.append(key)
+                yield key, x if self.to_files else x.to(self.model.device)
         if (kept := self.report.survived) is not None and kept < 0.9 and self.merge != "stochastic":
             self.report.warn(f"rounding keeps only {kept:.0%} of the adapters' update to the experts; {KEEP_ALL}")

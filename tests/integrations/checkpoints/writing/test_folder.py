@@ -237,33 +237,94 @@ def test_the_rest_comes_from_the_revision_that_was_loaded(tmp_path, monkeypatch)
     assert asked[0].items() >= options.items()
 
 
-def test_a_revision_that_from_pretrained_loaded_is_not_mixed_with_another(tmp_path, monkeypatch):
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Adds a revision of someone/tiny to the Hub's cache: a new model, or the files of another revision."""
     repository = tmp_path / "cache/models--someone--tiny"
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **given: None)
 
-    def cached(letter):
-        multimodal(snapshot := repository / "snapshots" / (letter * 40))
-        for file in list(snapshot.glob("*.safetensors")):
-            file.symlink_to(file.rename(repository / f"{letter}{file.stem}"))
+    def add(letter, like=None, make=multimodal):
+        snapshot = repository / "snapshots" / (letter * 40)
+        if like:
+            shutil.copytree(like, snapshot, symlinks=True)
+        else:
+            make(snapshot)
+            for file in list(snapshot.glob("*.safetensors")):
+                file.symlink_to(file.rename(repository / f"{letter}{file.stem}"))
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(snapshot.name)
         return snapshot
 
-    loaded = cached("b")
-    model = transformers.AutoModelForCausalLM.from_pretrained("someone/tiny", revision="b" * 40, local_files_only=True)
-    moe_mx.export_pretrained(model, tmp_path / "alone")
-    assert_has_the_rest(tmp_path / "alone", loaded)
+    return add
 
-    shutil.copytree(loaded, repository / "snapshots" / ("c" * 40), symlinks=True)
+
+def pinned(snapshot):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        "someone/tiny", revision=snapshot.name, local_files_only=True
+    )
+
+
+def test_a_revision_that_from_pretrained_loaded_gets_no_tensor_of_another(cached, tmp_path):
+    model = pinned(loaded := cached("b"))
+    (cached("c", like=loaded) / "LICENSE").write_text("new")
+    next(cached("d").glob("*.safetensors")).resolve().write_bytes(b"cut short")
     moe_mx.export_pretrained(model, tmp_path / "same")
     assert_has_the_rest(tmp_path / "same", loaded)
 
-    (repository / "refs").mkdir(exist_ok=True)
-    (repository / "refs/main").write_text(cached("a").name)
-    with pytest.raises(ValueError, match=r"revisions of someone/tiny with different weights.*Set model\.name_or_path"):
-        moe_mx.export_pretrained(model, tmp_path / "out")
+    cached("a")
+    for export in (
+        lambda: moe_mx.export_pretrained(model, tmp_path / "out"),
+        lambda: moe_mx.export_tensors(model, "bf16"),
+    ):
+        with pytest.raises(ValueError, match=r"differs between.*aaa.*bbb.*Set model\.name_or_path"):
+            export()
     model.name_or_path = str(loaded)
     moe_mx.export_pretrained(model, tmp_path / "out")
     assert_has_the_rest(tmp_path / "out", loaded)
+
+
+def test_revisions_that_hold_nothing_beside_the_model_may_differ(cached, tmp_path):
+    def make(folder):
+        model = model_of(hidden=64, intermediate=32)
+        torch.nn.init.constant_(model.lm_head.weight, ord(folder.name[0]))
+        model.save_pretrained(folder)
+
+    model = pinned(cached("b", make=make))
+    cached("a", make=make)
+    moe_mx.export_pretrained(model, tmp_path / "out")
+    assert read(tmp_path / "out")["lm_head.weight"].eq(ord("b")).all()
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "preprocessor_config.json"])
+def test_a_revision_that_from_pretrained_loaded_gets_no_tokenizer_of_another(name, cached, tmp_path):
+    model = pinned(loaded := cached("b"))
+    (cached("a", like=loaded) / name).write_text("{}")
+    with pytest.raises(ValueError, match=f"{name} differs between.*tokenizer="):
+        moe_mx.export_pretrained(model, tmp_path / "out")
+    assert dict(moe_mx.export_tensors(model, "bf16"))
+    given = loaded if name.startswith("pre") else transformers.AutoTokenizer.from_pretrained(loaded)
+    moe_mx.export_pretrained(model, tmp_path / "out", tokenizer=given)
+    assert_has_the_rest(tmp_path / "out", loaded)
+    served = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert served.chat_template == "of the base" and served.get_vocab()["w7"] == 7
+
+
+def test_a_subfolder_that_from_pretrained_loaded_gets_nothing_of_the_folder_above(tmp_path):
+    multimodal(root := tmp_path / "root")
+    model = transformers.AutoModelForCausalLM.from_pretrained(root)
+    moe_mx.export_pretrained(model, root / "export")
+    model.save_pretrained(root / "run/checkpoint-1")
+    moe_mx.export_pretrained(model, tmp_path / "beside")
+    assert_has_the_rest(tmp_path / "beside", root)
+
+    multimodal(root / "sub")
+    model = transformers.AutoModelForCausalLM.from_pretrained(root, subfolder="sub")
+    with pytest.raises(ValueError, match=r"differs between.*root and .*sub"):
+        moe_mx.export_pretrained(model, tmp_path / "out")
+    model.name_or_path = str(root / "sub")
+    moe_mx.export_pretrained(model, tmp_path / "out")
+    assert_has_the_rest(tmp_path / "out", root / "sub")
 
 
 def test_a_checkpoint_of_another_family_gives_no_tensor_and_no_architecture(tmp_path):
