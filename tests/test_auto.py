@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import moe_mx
+from tests.helpers import devices
 from tests.recipes.runs import ROOT, python
 
 transformers = pytest.importorskip("transformers")
@@ -173,6 +174,17 @@ def test_a_trainer_steps_trainable_codes(auto, base, tmp_path):
     before = (codes := trainer.model.model.layers[0].mlp.experts.down_proj).floats()
     first, second = logs_of(trainer)
     assert second["loss"] < first["loss"] and not torch.equal(codes.floats(), before)
+
+
+@devices
+@pytest.mark.parametrize("codes", ["", "trainable"])
+def test_a_plain_trainer_moves_the_model_to_its_device_and_tunes_it_there(auto, base, device, codes, tmp_path):
+    auto(MOE_MX_CODES=codes)
+    run = RUN | {"use_cpu": device == "cpu", "bf16": device != "cpu", "gradient_checkpointing": True}
+    rows = [{key: list(range(20, 40)) for key in ("input_ids", "labels")}]
+    arguments = transformers.TrainingArguments(tmp_path, **run, learning_rate=1e-2)
+    first, second = logs_of(trainer := transformers.Trainer(load(base), arguments, train_dataset=rows))
+    assert second["loss"] < 0.9 * first["loss"] and trainer.model.device.type == device
 
 
 @pytest.mark.parametrize("package", COMMANDS)
