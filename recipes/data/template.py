@@ -11,7 +11,10 @@ from typing import Any
 from moe_mx.recipes.data.schemas import REASONING, Chat, Message
 
 NOW = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")  # how a template asks for the date
-THINK = re.compile(r"(</?(?:\w+:)?think(?:ing)?>|\[/?THINK\])")  # opens or closes reasoning within a message
+# The tags around reasoning within a message.
+OPENS = r"<(?:\w+:)?think(?:ing)?>|\[THINK\]|<\|channel>thought"
+CLOSES = r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>"
+THINK = re.compile(f"({OPENS}|{CLOSES})")
 # A template is a program, so we learn what it does with a part of a chat by writing a mark into that part.
 MARK, MARKS = "x7391n{}x", re.compile(r"x7391n\d+x")
 CUT, BESIDE_CALLS = "the start of their content", "their content beside tool calls"
@@ -39,7 +42,7 @@ class Template:
 
         template = NOW.sub(lambda call: json.dumps(self.today.strftime(call[2])), self._source(context))
         texts, errors = [], []
-        for spelled in _spellings(messages):
+        for spelled in _spellings([*map(_under_every_name, messages)]):
             try:
                 # A record cannot set an argument that is named here, so it cannot bring a template of its own.
                 text = self.tokenizer.apply_chat_template(
@@ -94,6 +97,12 @@ class Template:
 
 def _function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call.get("function", call)
+
+
+def _under_every_name(message: Message) -> Message:
+    """Each template reads reasoning under one key, and older releases of transformers fill in none of the others."""
+    reasoning = next(filter(None, map(message.get, REASONING)), None)
+    return message | {key: message.get(key) or reasoning for key in REASONING} if reasoning else message
 
 
 def _spellings(messages: list[Message]) -> Iterator[list[Message]]:

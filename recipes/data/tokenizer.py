@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from moe_mx.errors import UsageError
-from moe_mx.recipes.data.packing import ANSWER, FIRST
+from moe_mx.recipes.data.packing import ANSWER, FIRST, TOKEN
+from moe_mx.recipes.data.reasoning import Reasoning
 from moe_mx.recipes.data.records import reader_of
 from moe_mx.recipes.data.schemas import WITH_ANSWERS, Chat, Text, says_nothing
 from moe_mx.recipes.data.template import Template
@@ -34,18 +35,26 @@ class Tokenizer(Encoder):
     """A text starts as the tokenizer starts one, and a chat as its template does. Both end with the end token.
 
     stops: the tokens at which the model's generation ends. length: of a sequence.
+    is_adapter: whether the result is loaded beside the base model, which then goes by its own `stops`.
     """
 
     dtype = "<u4"
 
     def __init__(
-        self, tokenizer: Any, fingerprint: str, vocabulary: int, stops: Sequence[int] = (), length: int = sys.maxsize
+        self,
+        tokenizer: Any,
+        fingerprint: str,
+        vocabulary: int,
+        stops: Sequence[int] = (),
+        length: int = sys.maxsize,
+        is_adapter: bool = False,
     ) -> None:
         self.tokenizer, self.vocabulary, self.length, self.found = tokenizer, vocabulary, length, Findings()
-        self.name, self.options = f"{type(self).__name__} {fingerprint} {vocabulary}", f"{stops} {length}"
+        self.name, self.options = f"{type(self).__name__} {fingerprint} {vocabulary}", f"{stops} {length} {is_adapter}"
+        self.fixed_stops = stops if is_adapter else ()
         self.start = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self.template = Template(tokenizer, datetime.date.today())
-        self.turns = Turns(self.template, stops)
+        self.turns, self.reasoning = Turns(self.template, stops), Reasoning(self.template)
         self._ends_seen: set[bool] = set()  # whether with a tool call or without
 
     def on(self, today: datetime.date) -> Self:
@@ -71,7 +80,7 @@ class Tokenizer(Encoder):
         if isinstance(meaning, Chat) or (meaning and meaning.answers):
             self.found.remarks.add(ON_PROMPTS_TOO)
         if isinstance(meaning, Chat):
-            return self.text(self._whole(meaning), is_chat=True)
+            return self.text(self._whole(self.reasoning.placed(meaning)), is_chat=True)
         if meaning and meaning.answers:
             self._closed(meaning)
         return self.document(meaning.text if meaning else "")
@@ -132,10 +141,13 @@ class Answers(Tokenizer):
         if isinstance(meaning, Text):
             marked = [self._marked(self._closed(meaning), self.start)]
         else:
-            marked = [self._marked(text, []) for text in self._passes(meaning)]
+            marked = [self._marked(text, []) for text in self._passes(self.reasoning.placed(meaning))]
         conversations = [tokens for tokens in marked if any(token & ANSWER for token in tokens[1:])]
         self.found.counts["records have no answer, and are left out"] += not conversations
         self.found.counts[SEVERAL_PASSES] += len(conversations) > 1
+        for tokens in conversations:
+            if self.fixed_stops and tokens[-1] & TOKEN not in self.fixed_stops:
+                tokens.append(self.fixed_stops[0] | ANSWER)
         return (np.array([first | FIRST, *rest], self.dtype).tobytes() for first, *rest in conversations)
 
     def _passes(self, chat: Chat) -> list[Text]:

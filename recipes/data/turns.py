@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe_mx.recipes.data.schemas import Chat, Message
-from moe_mx.recipes.data.template import BESIDE_CALLS, CUT, MARK, MARKS, THINK, Probe, Template
+from moe_mx.recipes.data.template import BESIDE_CALLS, CLOSES, CUT, MARK, MARKS, OPENS, THINK, Probe, Template
 
 HERE = MARK.format(0)
+NO_REASONING = re.compile(rf"(?:(?:{OPENS})\s*)?({CLOSES})\s*\Z")  # ends a prompt that asks for none
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,15 @@ class Turns:
         start = len(prompt)
         if not text.startswith(prompt):
             text, start = self._after_prompt(messages, context, prompt, text)
+        closed = NO_REASONING.search(prompt) if start < len(prompt) else None
+        if closed and start >= closed.start() and closed[1] not in text[closed.start() :]:
+            text, start = prompt + text[closed.start() :], len(prompt)
         if start < len(prompt):
+            cure = "chat_template_kwargs that switch reasoning on"
+            cure = cure if closed else "reasoning, or chat_template_kwargs that switch it off"
             remarks.append(
                 f"answers do not follow the {prompt[-20:]!r} that ends their prompt in use, and are trained on as the "
-                "template writes them; give them reasoning, or chat_template_kwargs that switch it off"
+                f"template writes them; give them {cure}"
             )
         text, stop = self._stopped(text, start, probe, context)
         return Answer(text, start, stop, remarks)
@@ -64,7 +70,7 @@ class Turns:
         if not head.startswith(prompt) or THINK.search(head, len(prompt)):
             head = prompt
         tag = next((tag for tag in THINK.findall(head) if head.rstrip().endswith(tag)), "")
-        if not found or "/" in tag:
+        if not found or re.fullmatch(CLOSES, tag):
             return None
         if tag:
             content = content.lstrip().removeprefix(tag)

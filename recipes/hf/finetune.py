@@ -118,6 +118,7 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
             "(max_position_embeddings); it has never seen the later ones, and a server will not use them"
         )
     encoder = Answers if args.loss_on == "answers" else Tokenizer
+    tokenizer = base.tokenizer, fingerprint(base.files(TOKENIZER_FILES))
 
     def cut(shards: Sequence[Shard], length: int) -> Sequences:
         return Conversations(shards[0], length, args.packing) if args.loss_on == "answers" else Stream(shards, length)
@@ -128,7 +129,7 @@ def make_recipe(args: argparse.Namespace, ranks: Ranks) -> Recipe:
         OPTIONS,
         settings.training,
         settings.mxfp8,
-        encoder(base.tokenizer, fingerprint(base.files(TOKENIZER_FILES)), config.vocab_size, base.stops, length),
+        encoder(*tokenizer, config.vocab_size, base.stops, length, is_adapter=bool(args.lora)),
         lambda out: build(args, settings, base, out, ranks),
         cut,
         functools.partial(_inspect, args, settings.training, base, ranks),

@@ -16,6 +16,7 @@ tokenizers = pytest.importorskip("tokenizers")
 
 SIZES = {
     "vocab_size": 258,
+    "eos_token_id": 1,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,

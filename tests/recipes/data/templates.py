@@ -57,6 +57,19 @@ MISTRAL = (
     "{% else %}{{ m.content }}{% for c in m.tool_calls %}{{ raise_exception('no id') if c.id | length != 9 }}"
     "[CALLS]{{ c.function.name }} {{ c.id }}{% endfor %}</s>{% endif %}{% endfor %}"
 )
+# Unless reasoning is asked for, its prompt ends in an empty block of it, which no written answer has.
+GEMMA4 = (
+    "{% for m in messages %}<|start|>{{ m.role }}:"
+    "{% if m.reasoning and loop.last %}<|channel>thought {{ m.reasoning }}<channel|>{% endif %}"
+    "{{ m.content.split('<channel|>')[-1] }}<|end|>{% endfor %}{% if add_generation_prompt %}"
+    "<|start|>assistant:{{ '<|channel>thought <channel|>' if not enable_thinking }}{% endif %}"
+)
+# Each answer has a block of reasoning, which is filled from a key alone.
+DEEPSEEK4 = (
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{{ m.content }}</s>{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    "{{ '<|assistant|><think>' if add_generation_prompt }}"
+)
 PLAIN = "{% for m in messages %}{{ m.role }}:{{ m.content }} {% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 
 NAMES = "im_start im_end system user assistant observation tool call start end return header python /python eom eot"

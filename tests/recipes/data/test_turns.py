@@ -6,7 +6,18 @@ import shutil
 import pytest
 import torch
 
-from tests.recipes.data.templates import DEEPSEEK, GLM, GPT_OSS, LLAMA4, MISTRAL, PLAIN, QWEN3, TOKENS
+from tests.recipes.data.templates import (
+    DEEPSEEK,
+    DEEPSEEK4,
+    GEMMA4,
+    GLM,
+    GPT_OSS,
+    LLAMA4,
+    MISTRAL,
+    PLAIN,
+    QWEN3,
+    TOKENS,
+)
 from tests.recipes.runs import refusal
 from tests.recipes.tuning import (
     arguments,
@@ -108,6 +119,14 @@ CASES = {
         "|<s>[INST]q[/INST][[CALLS]f call00000</s>][RESULT]3 call00000[/RESULT][a</s>]",
         [],
     ),
+    "gemma4": (
+        GEMMA4,
+        [chat("q", "a", "r", "<b>")],
+        "|<|start|>user:q<|end|><|start|>assistant:<|channel>thought <channel|>[a<|end|>]"
+        "|<|start|>user:q<|end|><|start|>assistant:a<|end|><|start|>user:r<|end|>"
+        "<|start|>assistant:<|channel>thought <channel|>[<b><|end|>]",
+        ["<|end|>"],
+    ),
     "no token of its own": (
         PLAIN,
         [TWO],
@@ -125,6 +144,26 @@ def test_each_answer_is_trained_on_through_the_token_that_stops_the_result(with_
     ends = transformers.GenerationConfig.from_pretrained(tmp_path / "run").eos_token_id
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     assert set(tokenizer.convert_tokens_to_ids(stops)) <= set(ends if isinstance(ends, list) else [ends])
+
+
+@pytest.mark.parametrize(
+    ("template", "inline", "expected"),
+    [
+        (QWEN3, "<think>hm</think>a", "assistant:[<think>hm</think>a<|im_end|>]"),
+        (GPT_OSS, None, "assistant[ analysis:hm<|end|><|start|>assistant:a<|return|>]"),
+        (GEMMA4, "<|channel>thought hm<channel|>a", "assistant:[<|channel>thought hm<channel|>a<|end|>]"),
+        (DEEPSEEK4, "<think>\nhm\n</think>\n\na", "<|assistant|><think>[hm</think>a</s>]"),
+        (DEEPSEEK.replace("endswith('?')", "strip()"), "<think>hm</think>a", "<|assistant|><think>[hm</think>a</s>]"),
+    ],
+    ids=["qwen3", "gpt-oss", "gemma4", "deepseek4", "deepseek-r1"],
+)
+def test_reasoning_is_trained_on_wherever_the_record_has_it(with_template, tmp_path, template, inline, expected):
+    answers = [{"content": "a", key: "hm"} for key in ("reasoning_content", "reasoning", "thinking")]
+    answers += [{"content": inline}] if inline else []
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    records = [thinking | {"messages": [*chat("q"), {"role": "assistant"} | answer]} for answer in answers]
+    more = "--data", write_records(tmp_path / "a.jsonl", records)
+    assert trained_on(with_template(template), tmp_path / "run", *more).count(expected) == len(answers)
 
 
 def test_with_the_loss_on_all_the_tokens_are_the_templates_and_what_it_cuts_is_told(with_template, tmp_path, capsys):
@@ -162,6 +201,18 @@ def test_a_base_model_stops_at_the_end_of_its_turn_once_it_is_tuned(with_templat
     assert tokenizer.decode(written[0, prompt.shape[1] :]) == "ab<|eot|>"
     before, after = (json.loads((path / "generation_config.json").read_text()) for path in (base, tmp_path / "run"))
     assert after == before | {"eos_token_id": [before["eos_token_id"], tokenizer.convert_tokens_to_ids("<|eot|>")]}
+
+
+def test_an_adapter_stops_where_its_generation_config_is_not_read(with_template, tmp_path):
+    peft, base = pytest.importorskip("peft"), with_template(LLAMA4)
+    more = "--loss-on", "answers", "--steps", 40, "--precision", "bf16", "--lora", 8, "--lora-modules", "lm_head"
+    finetune(
+        base, tmp_path / "run", *data(tmp_path, *[chat("q", "ab", "q", "ab")] * 40), *more, "--learning-rate", 0.05
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    prompt = torch.tensor([tokenizer.apply_chat_template(chat("q"), add_generation_prompt=True)["input_ids"]])
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), tmp_path / "run")
+    assert tokenizer.decode(model.generate(prompt, max_new_tokens=9)[0, prompt.shape[1] :]) == "ab<|eot|></s>"
 
 
 @pytest.mark.parametrize("template", [LLAMA4, QWEN3], ids=["one pass", "a pass for each answer"])
