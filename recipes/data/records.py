@@ -82,19 +82,29 @@ def _parquet(path: Path) -> Records:
         raise UsageError(f"reading {path} needs pyarrow: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            check_unique(file.schema_arrow.names)
+            check_unique((schema := file.schema_arrow).names)
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", {key: _without_nulls(value) for key, value in row.items()}
+                yield f"row {number}", {key: _as_given(x, schema.field(key).type, key) for key, x in row.items()}
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any other has, with null where it had none."""
+def _as_given(value: Any, kind: Any, key: str) -> Any:
+    """Parquet gives each object every key that any other has, with null where it had none.
+
+    What has another shape in each row is stored as JSON instead. kind: the value's type in Arrow.
+    """
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: _as_given(x, kind.field(name).type, name) for name, x in value.items() if x is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_given(item, kind.value_type, key) for item in value]
+    if value is None or getattr(kind, "extension_name", None) != "arrow.json":
+        return value
+    decoded = json.loads(value)
+    has_parts = isinstance(decoded, list) and decoded and all(isinstance(x, dict) and "type" in x for x in decoded)
+    # The datasets library does not quote a text that is JSON already, as a tool's result often is.
+    return decoded if key != "content" or isinstance(decoded, str | None) or has_parts else value
 
 
 READERS: dict[str, Callable[[Path], Records]] = {

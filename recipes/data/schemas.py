@@ -134,10 +134,17 @@ def _chat(
         messages = [_message({"role": "system", "content": given["system"]}), *messages]
     unread = {"system"} if systems and given.get("system") not in systems else set()
     context = dict(_decoded(given, "chat_template_kwargs", dict))
-    tools = _decoded(given, "tools", list) + _as_tools(given, "functions")
+    tools = _without_nulls(_decoded(given, "tools", list) + _as_tools(given, "functions"))
     context |= {key: x for key, x in (("tools", tools), ("documents", _decoded(given, "documents", list))) if x}
     first_answer = 0 if completion is None else len(messages)
     return Chat(messages + (completion or []), context, first_answer), keys | CONTEXT - unread
+
+
+def _without_nulls(schema: Any) -> Any:
+    """A table that is saved as JSON gives each tool the keys of all others. Only a default can be meant as null."""
+    if isinstance(schema, dict):
+        return {key: _without_nulls(x) for key, x in schema.items() if x is not None or key == "default"}
+    return [_without_nulls(item) for item in schema] if isinstance(schema, list) else schema
 
 
 def _as_tools(given: dict[str, Any], key: str) -> list[Any]:

@@ -136,6 +136,33 @@ def test_tools_and_their_calls_reach_the_template(tmp_path, name):
     assert '[add{"a": 1}</s>]' in tokens_of(files, Answers, wants_a_string)
 
 
+def test_values_that_parquet_holds_as_json_are_read_as_they_were_given(tmp_path):
+    """The datasets library stores so whatever has another shape in each record."""
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    properties, contents = {"a": {"default": None}}, ([{"type": "text", "text": "q"}], "a", "5", '{"b": 1}')
+    record = {"tools": [{"name": "f", "properties": properties}], "messages": chat(*contents)}
+    expected = tokens_of([write_records(tmp_path / "a.jsonl", [record])], Answers, WITH_TOOLS)
+    tools = [{"name": "f", "properties": json.dumps(properties)}]
+    stored = (*map(json.dumps, contents[:2]), *contents[2:])  # It does not quote a string that is JSON already.
+    for messages, kind in (
+        (chat(*stored), pa.struct({"role": pa.string(), "content": pa.json_()})),
+        ([*map(json.dumps, record["messages"])], pa.json_()),
+    ):
+        types = {
+            "tools": pa.list_(pa.struct({"name": pa.string(), "properties": pa.json_()})),
+            "messages": pa.list_(kind),
+        }
+        table = pa.Table.from_pylist([{"tools": tools, "messages": messages}]).cast(pa.schema(types))
+        parquet.write_table(table, tmp_path / "a.parquet")
+        assert tokens_of([tmp_path / "a.parquet"], Answers, WITH_TOOLS) == expected
+
+
+def test_a_tool_does_not_get_the_keys_of_others_from_a_table_that_was_saved_as_json(tmp_path):
+    tool = {"name": "add", "strict": None, "properties": {"a": {"default": None, "enum": None}, "b": None}}
+    text = tokens_of([write_records(tmp_path / "a.jsonl", [TOOL_CHAT | {"tools": [tool]}])], Answers, WITH_TOOLS)
+    assert text.startswith('|[{"name": "add", "properties": {"a": {"default": null}}}]user')
+
+
 @pytest.mark.parametrize("kind", [Tokenizer, Answers])
 @pytest.mark.parametrize(
     ("record", "message"),
