@@ -183,7 +183,8 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     if args.lora:
         model = lora.add_adapters(model, args.lora, args.lora_modules, base)
         ranks.say(lora.summary(model))
-    ranks.first(lambda: result.check_base(base, out, model, ranks.dtype, bool(args.lora)))
+    else:
+        ranks.first(lambda: result.name_what_is_left_behind(base))
     masters = MasterWeights(model) if layout is None and not codes else None
     if layout is not None:
         spreading.spread(model, layout, ranks.dtype if codes else torch.float32, ranks)
@@ -203,7 +204,11 @@ def build(args: argparse.Namespace, settings: Settings, base: Pretrained, out: P
     def take_loads() -> list[torch.Tensor]:
         return [ranks.sum(load) for load in loss.counter.take()]
 
-    return Task(model, masters, functools.partial(loss, model), take_loads, finish)
+    if args.lora:
+        size = sum(p.numel() * p.itemsize for p in model.parameters() if p.requires_grad)
+    else:
+        size = result.model_bytes(model, codes, ranks)
+    return Task(model, masters, functools.partial(loss, model), take_loads, finish, size)
 
 
 def _load_converted(

@@ -2,17 +2,14 @@
 
 import glob
 import json
+import math
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from moe_mx.errors import UsageError
 from moe_mx.files import sync
-from moe_mx.formats.gathered import local
-from moe_mx.formats.trainable import TrainableCodes
 from moe_mx.recipes.hf.pretrained import GENERATION, MODEL_FILES, TOKENIZER_FILES, Pretrained, few
 from moe_mx.recipes.run import folder
 from moe_mx.recipes.run.ranks import Ranks
@@ -31,20 +28,22 @@ def check_names(out: Path, patterns: Iterable[str] = IN_THE_WAY) -> None:
     folder.refuse_foreign(out, patterns, folder.earlier_run(out).get("model_files", ()))
 
 
-def check_base(base: Pretrained, out: Path, model: Any, dtype: torch.dtype, is_adapter: bool) -> None:
-    """Before training: that the disk has room for the result, and which of the base model's files that will lack."""
-    sizes = (
-        p.numel() * (1 if isinstance(local(p), TrainableCodes) else p.itemsize if is_adapter else dtype.itemsize)
-        for p in model.parameters()
-        if p.requires_grad or not is_adapter
-    )
-    if (free := shutil.disk_usage(out).free) < (size := sum(sizes)):
-        raise UsageError(f"the model will take {size / 1e9:.2f} GB, but the disk of {out} has {free / 1e9:.2f} GB free")
+def name_what_is_left_behind(base: Pretrained) -> None:
     from moe_mx.integrations.checkpoints.writing.companions import ALL
 
     kept = base.files((*MODEL_FILES, *ALL, ".*", "pytorch_model*", "*.safetensors"))
-    if not is_adapter and (others := [path.name for path in set(base.files(["*"])) - set(kept)]):
+    if others := [path.name for path in set(base.files(["*"])) - set(kept)]:
         print(f"note: these files beside --model are not copied to the result: {few(others)}", flush=True)
+
+
+def model_bytes(model: Any, as_codes: bool, ranks: Ranks) -> int:
+    """What `write_model` takes on the disk. Every rank calls this."""
+    from moe_mx.integrations.checkpoints.writing.stream import Stream
+
+    stream = Stream(model, None if as_codes else "bf16", None, to_files=True, dtype=ranks.dtype)
+    codes = 0 if stream.format == "bf16" else sum(math.prod(projection.shape) for projection in stream.quantized)
+    floats = sum(parameter.numel() for parameter in model.parameters()) - codes
+    return codes + floats * ranks.dtype.itemsize + ranks.first(lambda: sum(x.nbytes for _, x in stream.carried()))
 
 
 def write_model(model: Any, draft: Path, as_codes: bool, ranks: Ranks) -> None:

@@ -5,9 +5,11 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from moe_mx.errors import UsageError
 from moe_mx.parallel import checkpoint
 from moe_mx.recipes.run.folder import CHECKPOINT, EARLIER
 from moe_mx.recipes.run.ranks import Ranks
+from moe_mx.recipes.run.settings import Training
 
 TRASH = ".checkpoint.partial"
 
@@ -28,6 +30,23 @@ def save(out: Path, keep: int, ranks: Ranks, write: Callable[[Path], None]) -> N
     write(out / CHECKPOINT)
     if keep > 1:
         ranks.first(lambda: _remove(_earlier(out)[keep - 1 :]))
+
+
+def check_room(out: Path, training: Training, done: int, size: int, result: int) -> None:
+    """A run that finds the disk full when it saves loses its steps. size: of a checkpoint. result: of all else."""
+    every, keep = training.checkpoint_every, training.keep_checkpoints
+    saves = -(-training.steps // every) - done // every if every and done < training.steps else 0
+    replaced = [path for path in (out / CHECKPOINT, *_earlier(out)) if checkpoint.exists(path)][:keep] if saves else []
+    count = len(replaced) + saves
+    # An old checkpoint goes only once the new one is whole.
+    peak = max(size * min(keep + 1, count), size * min(keep, count) + result)
+    reused = (file for folder in (*replaced, *out.glob(".*.partial")) for file in folder.rglob("*.safetensors"))
+    if (free := shutil.disk_usage(out).free) < (need := peak - sum(file.stat().st_size for file in reused)):
+        less = f", or keep fewer checkpoints, of {size / 1e9:.2f} GB each: --checkpoint-every 0 saves none"
+        raise UsageError(
+            f"the run will write {need / 1e9:.2f} GB, but the disk of {out} has {free / 1e9:.2f} GB free. "
+            f"Make room{less * bool(saves)}"
+        )
 
 
 def _earlier(out: Path) -> list[Path]:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 import moe_mx
 from moe_mx import parallel
 from moe_mx.errors import UsageError
+from moe_mx.formats.gathered import local
+from moe_mx.formats.trainable import TrainableCodes
 from moe_mx.parallel import checkpoint
 from moe_mx.recipes.data.corpus import Batch, Corpus
 from moe_mx.recipes.run.masters import MasterWeights
@@ -31,6 +33,7 @@ class Task:
     loss: Callable[[Batch], Tensor]  # summed over the batch's targets
     take_loads: Callable[[], list[Tensor]]  # each layer's tokens per expert since the last call
     finish: Callable[[Sequence[int]], None] = lambda stops: None  # saves the result, given the tokens that end answers
+    result_bytes: int = 0  # on the disk
     flops_per_token: int | None = None
     router_losses: Callable[[], list[dict[str, Tensor]]] = list  # each layer's, in the latest micro-batch
 
@@ -146,6 +149,14 @@ class Learner:
                     total += torch.stack([loss.double(), batch.count().double()])
         summed, targets = self.ranks.sum(total).tolist()
         return summed / targets
+
+    def checkpoint_bytes(self) -> int:
+        if self.training.trainable_codes:
+            moments = [x for state in self.optimizer.state.values() for x in state.values()]
+        else:
+            moments = 2 * self.parameters  # AdamW makes them in its first step.
+        tensors = (*self.state.values(), *moments)
+        return sum(x.numel() * (2 if isinstance(local(x), TrainableCodes) else x.itemsize) for x in tensors)
 
     def save(self, folder: Path, step: int) -> None:
         checkpoint.save(folder, self.state, self.optimizer, {"step": step})

@@ -135,6 +135,9 @@ def _run(recipe: Recipe, settings: dict[str, Any], out: Path, args: argparse.Nam
         f"parameters to train, {corpus.data.tokens:,} tokens of {'data' if args.data else 'Python source'}"
     )
     done = learner.load(start) if start else 0
+    ranks.first(
+        lambda: checkpoints.check_room(out, training, done, learner.checkpoint_bytes(), learner.task.result_bytes)
+    )
     last = min(training.steps, args.stop_after or training.steps)
     if done:
         ranks.say(f"resuming after step {done} of {training.steps}" if done < last else f"step {done} is already done")

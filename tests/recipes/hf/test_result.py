@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from moe_mx.cli import main
 from moe_mx.recipes.hf import result
 from tests.recipes.runs import contents, losses, refusal
-from tests.recipes.tuning import arguments, finetune, make_tokenizer, transformers
+from tests.recipes.tuning import arguments, finetune, make_tokenizer, save_base, transformers
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -158,6 +158,34 @@ def test_a_disk_that_is_too_small_is_named_before_training(base, tmp_path, capsy
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert "0.00 GB free" in refusal(capsys, arguments(base, tmp_path)) and contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("more", "copies"),
+    [
+        (["--trainable-codes", "--checkpoint-every", 0], 0),  # Granite's codes are saved as floats.
+        (["--trainable-codes"], 1),
+        ([], 1),
+        (["--checkpoint-every", 1], 2),  # The old one goes only once the new one is whole.
+    ],
+)
+def test_the_disk_must_hold_what_the_run_writes_and_no_more(tmp_path, capsys, monkeypatch, more, copies):
+    base = save_base(tmp_path / "base", "granitemoe", intermediate_size=1024, num_hidden_layers=1)
+    tensors = load_file(base / "model.safetensors") | {"mtp.weight": torch.ones(100_000)}
+    save_file(tensors, base / "other", {"format": "pt"})
+    (base / "other").replace(base / "model.safetensors")
+    more = *more, "--steps", 2, "--set", "training.eval_every=0"
+    finetune(base, tmp_path / "roomy", *more)
+    sizes = {name: len(content) for name, content in contents(tmp_path / "roomy").items()}
+    saved = sum(size for name, size in sizes.items() if name.startswith("checkpoint"))
+    need, usage = max(copies * saved, sum(sizes.values())), shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=0.95 * need))
+    assert "GB free" in refusal(capsys, arguments(base, tmp_path / "run", *more)) and contents(tmp_path / "run") == {}
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage._replace(free=1.02 * need - sum(map(len, contents(path).values())))
+    )
+    finetune(base, tmp_path / "run", *more, *["--stop-after", 1] * (copies == 2))
+    finetune(base, tmp_path / "run", *more)
 
 
 def test_a_config_nested_too_deeply(own, tmp_path, capsys):
