@@ -56,7 +56,9 @@ def add_adapters(model: Any, rank: int, modules: Sequence[str], base: Pretrained
 def _linear_layers(model: Any) -> list[str]:
     """Those of the decoder, each with its parent's name, as PEFT takes a bare "down_proj" for the experts' too."""
     decoder = model.get_submodule(decoder_parts(model)[0])
-    paths = (path for path, module in decoder.named_modules() if type(module) is nn.Linear)
+    # Mamba's fused kernel reads this layer's weight and never calls it, so PEFT refuses it.
+    uncalled = {getattr(module, "out_proj", None) for module in decoder.modules() if "Mamba" in type(module).__name__}
+    paths = (path for path, module in decoder.named_modules() if type(module) is nn.Linear and module not in uncalled)
     return sorted({re.sub(r"^.*?\.\d+\.", "", path) for path in paths})
 
 

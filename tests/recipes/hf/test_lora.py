@@ -94,6 +94,17 @@ def test_it_resumes_on_one_rank_or_two_and_the_adapter_can_be_exported(chat_base
     assert main(["export", *map(str, export)]) == 0
 
 
+def test_all_linear_leaves_out_what_mamba_never_calls(tmp_path):
+    from tests.integrations.families import tiny_model
+
+    tiny_model("nemotron_h", vocab_size=258).save_pretrained(base := tmp_path / "base")
+    make_tokenizer().save_pretrained(base)
+    more = "--lora", 2, "--lora-modules", "all-linear", "--no-packing", "--steps", 1, "--set", "training.eval_every=0"
+    finetune(base, tmp_path / "run", *options(tmp_path, *more))
+    targets = json.loads((tmp_path / "run" / "adapter_config.json").read_text())["target_modules"]
+    assert {"mixer.in_proj", "mixer.o_proj"} <= set(targets) and "mixer.out_proj" not in targets
+
+
 @pytest.mark.parametrize("layout", ["fp8", "mxfp4"])
 def test_without_it_a_published_checkpoint_is_tuned_as_its_floats_are(tmp_path, capsys, layout):
     base, floats = publish(tmp_path, layout)
