@@ -37,12 +37,11 @@ class Reasoning:
 
     def _place(self, switches: dict[str, Any]) -> Place:
         question, mark = {"role": "user", "content": "."}, MARK.format(0)
-        answers = {}, {"content": f"{OPEN}.{CLOSE}."}, {REASONING[0]: mark}
+        answers = {"content": "."}, {"content": f"{OPEN}.{CLOSE}."}, {"content": ".", REASONING[0]: mark}
         try:
             prompt = self.template.render([question], switches, as_prompt=True)
             plain, inline, keyed = (
-                self.template.render([question, {"role": "assistant", "content": "."} | answer], switches)
-                for answer in answers
+                self.template.render([question, {"role": "assistant"} | answer], switches) for answer in answers
             )
         except ValueError:  # The record's own messages will show whether they are refused too.
             return Place()

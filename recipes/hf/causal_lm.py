@@ -61,6 +61,11 @@ def packing_method(model: Any, length: int) -> str:
     config = model.config.get_text_config()
     if _has_aux_loss(config) and not _balancing_loss_of(model):
         raise UsageError(f"in {config.model_type}, padding would count towards the balancing loss; add --no-packing")
+    if length > (chunk := getattr(config, "attention_chunk_size", None) or length):
+        raise UsageError(
+            f"{config.model_type} counts its chunks of attention from a sequence's start, so a conversation would not "
+            f"see all of itself; add --no-packing, or lower --sequence-length to {chunk}"
+        )
     methods = ["positions"]
     # The auxiliary loss cannot take masks that are made beforehand.
     if set(getattr(config, "layer_types", None) or [""]) <= ATTENTION_LAYERS and not _has_aux_loss(config):

@@ -117,6 +117,15 @@ def test_and_so_is_one_that_mixes_only_longer_ones():
         packing_method(tiny_model("deepseek_v4").eval(), 64)
 
 
+def test_and_one_whose_chunks_of_attention_would_begin_within_a_conversation():
+    from tests.integrations.families import tiny_model
+
+    model = tiny_model("llama4", attention_chunk_size=16).eval()
+    assert packing_method(model, 16) == "positions"
+    with pytest.raises(UsageError, match="add --no-packing, or lower --sequence-length to 16"):
+        packing_method(model, 17)
+
+
 @devices
 def test_the_loss_on_answers_falls_and_the_run_resumes(chat_base, tmp_path, device):
     options = "--data", write_chats(tmp_path), "--loss-on", "answers", "--device", device
