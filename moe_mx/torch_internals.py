@@ -171,6 +171,11 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def parameters_in(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own table, which is quick to search, and takes tensors that are no parameters."""
+    return module._parameters
+
+
 def own_state(module: torch.nn.Module) -> dict[str, Tensor]:
     """What a module adds to a `state_dict` itself."""
     buffers = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}

@@ -244,7 +244,9 @@ def test_a_list_of_tensors_is_measured_in_float32_and_scaled_in_place():
     ]
 
 
-PRIVATE = re.compile(r"\b(torch|dist|Tensor)(\.\w+)*\._[a-zA-Z]|from torch(\.\w+)* import .*\b_[a-z]")
+PRIVATE = re.compile(
+    r"\b(torch|dist|Tensor)(\.\w+)*\._[a-zA-Z]|from torch(\.\w+)* import .*\b_[a-z]|\b_(parameters|modules|buffers)\b"
+)
 
 
 def test_no_other_module_names_anything_private_of_torch():
@@ -265,6 +267,8 @@ def test_a_module_shows_its_own_state_and_children_and_what_it_wraps():
     layer.register_buffer("passing", torch.ones(1), persistent=False)
     assert internals.own_state(layer).keys() == layer.state_dict().keys() == {"weight", "kept"}
     assert internals.children_of(torch.nn.Sequential(layer, layer)) == {"0": layer, "1": layer}
+    internals.parameters_in(layer)["weight"] = torch.ones(2, 2)
+    assert layer(torch.ones(2)).tolist() == [2, 2]
     wrappers = layer, torch.compile(layer), checkpoint_wrapper(layer)
     assert list(map(internals.module_under_wrapper, wrappers)) == [None, layer, layer]
 

@@ -22,7 +22,7 @@ from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import REMAINDER, TrainableCodes, spread_like, stored_form
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels.operands import TILE, round_up
-from moe_mx.torch_internals import allow_integer_parameters
+from moe_mx.torch_internals import allow_integer_parameters, parameters_in
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -89,7 +89,7 @@ def describe(module: Any) -> str:
 
 
 def projections(module: nn.Module) -> list[str]:
-    return [name for name in PROJECTIONS if name in module._parameters]
+    return [name for name in PROJECTIONS if name in parameters_in(module)]
 
 
 def codes_of(module: Any, name: str) -> Codes:

@@ -11,7 +11,7 @@ from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
 from moe_mx.kernels.registry import warn_once
 from moe_mx.nn.frozen import codes_of, frozen_of
-from moe_mx.torch_internals import rearm_hooks
+from moe_mx.torch_internals import children_of, parameters_in, rearm_hooks
 
 
 # While an adapter's wrapper calls a module, this holds the module and a `LowRank` under the projection's name.
@@ -23,7 +23,7 @@ UPDATES = _Updates()
 
 
 def _warn_of_a_summed_adapter(module: Any, name: str) -> None:
-    steps = getattr(module._modules.get("parametrizations"), name, ())
+    steps = getattr(children_of(module).get("parametrizations"), name, ())
     if any(type(step).__module__.startswith("peft.") for step in steps):
         warn_once(
             "PEFT's own route",
@@ -39,10 +39,10 @@ def weight_of(module: Any, name: str, has_bias: bool, transposed: bool) -> Weigh
     frozen = frozen_of(module)
     if frozen is None:
         master = getattr(module, name)
-        if name not in module._parameters and not torch.compiler.is_compiling():
+        if name not in parameters_in(module) and not torch.compiler.is_compiling():
             _warn_of_a_summed_adapter(module, name)
         return Weight(master.mT if transposed else master, bias, low_rank=low_rank)
-    if name not in module._parameters:
+    if name not in parameters_in(module):
         raise RuntimeError(
             f"{name} holds quantized codes, but something has parametrized it as if it held floats. Use PEFT's own "
             "LoRA, or keep these experts in floats."

@@ -13,6 +13,7 @@ from moe_mx.formats.weight import LowRank, Weight
 from moe_mx.functional.mlp import MLP
 from moe_mx.nn.reading import mlp_of
 from moe_mx.parallel.exchange.schedule import Placement
+from moe_mx.torch_internals import parameters_in
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -68,12 +69,12 @@ def local_mlp(module: nn.Module, placement: Placement) -> MLP | None:
 @contextlib.contextmanager
 def only_local(module: nn.Module, experts: int) -> Iterator[None]:
     """Inside it, the module holds this rank's experts alone, so that a forward of its own can run."""
-    attributes = vars(module)
-    local = {name: _local(parameter) for name, parameter in module.named_parameters()}
-    changes = {"_parameters": module._parameters | local, "num_experts": experts}
-    before = {name: attributes[name] for name in changes if name in attributes}
-    attributes.update({name: changes[name] for name in before})
+    parameters, count = parameters_in(module), vars(module).get("num_experts")
+    whole = dict(module.named_parameters(recurse=False))
+    parameters.update({name: _local(parameter) for name, parameter in whole.items()})
+    vars(module).update({} if count is None else {"num_experts": experts})
     try:
         yield
     finally:
-        attributes.update(before)
+        parameters.update(whole)
+        vars(module).update({} if count is None else {"num_experts": count})
