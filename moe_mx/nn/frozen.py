@@ -9,7 +9,7 @@ module's tensors, and the remainders beside them.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import REMAINDER, TrainableCodes, spread_like, stored_form
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels.operands import TILE, round_up
-from moe_mx.torch_internals import allow_integer_parameters, parameters_in
+from moe_mx.torch_internals import SeesCastsAndState, allow_integer_parameters, parameters_in
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -33,7 +33,7 @@ class Frozen:
 
     format: str
     shapes: Mapping[str, tuple[int, ...]]  # [E, out, in] of each projection's floats
-    dtype: torch.dtype  # of those floats
+    dtype: torch.dtype  # of those floats, when they were quantized
     transposed: bool  # the module kept its floats as [E, in, out]
     # Files scale gate and up apart. Where a tile would hold rows of both, zeros pad each to whole tiles.
     padded: bool = False
@@ -67,6 +67,22 @@ class Frozen:
         if name == "down_proj":
             return w[..., : self.intermediate]
         return w.unflatten(1, (2, -1))[:, :, : self.intermediate].flatten(1, 2)
+
+
+class Casts(SeesCastsAndState):
+    """A child of quantized experts. It follows the casts that pass their codes by."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def convert(self, fn: Callable[[Tensor], Tensor], apply: object) -> None:
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+
+
+def float_dtype(module: Any) -> torch.dtype:
+    """The dtype that the floats of quantized experts would have now. Released pickles know only their first."""
+    return getattr(module, "moe_mx_casts", module.moe_mx_frozen).dtype
 
 
 def plain_attribute(module: nn.Module, name: str) -> Any:
@@ -142,9 +158,9 @@ def _trainable(module: Any, name: str, frozen: Frozen) -> TrainableCodes:
         return TrainableCodes.of(floats.mT if frozen.transposed else floats)
     held = codes_of(module, name)
     if held.format != "e4m3":
-        return TrainableCodes.of(held.values(torch.bfloat16)).to(frozen.dtype)  # type: ignore[return-value]
+        return TrainableCodes.of(held.values(torch.bfloat16)).to(float_dtype(module))  # type: ignore[return-value]
     codes, scales = (part.detach().contiguous() for part in held[:2])
-    return TrainableCodes(codes, torch.zeros_like(codes, dtype=torch.int8), scales, frozen.dtype)
+    return TrainableCodes(codes, torch.zeros_like(codes, dtype=torch.int8), scales, float_dtype(module))
 
 
 def _describe_as(module: Any, frozen: Frozen) -> None:
@@ -152,8 +168,8 @@ def _describe_as(module: Any, frozen: Frozen) -> None:
     for name in frozen.shapes:
         if (bias := getattr(module, f"{name}_bias", None)) is not None:
             bias.requires_grad_(frozen.trainable)
-    if not vars(module).get("moe_mx_hooked"):  # the hooks outlast `thaw`
-        module.moe_mx_hooked = True
+    if not vars(module).get("moe_mx_hooked"):  # these outlast `thaw`
+        module.moe_mx_hooked, module.moe_mx_casts = True, Casts(frozen.dtype).train(module.training)
         module.register_state_dict_post_hook(_after_saving)
         module.register_load_state_dict_pre_hook(_before_loading)
         module.register_load_state_dict_post_hook(_after_loading)
@@ -163,7 +179,7 @@ def _describe_as(module: Any, frozen: Frozen) -> None:
 def thaw(module: Any) -> None:
     """Replaces the codes by their values, in the module's own layout and dtype."""
     frozen = module.moe_mx_frozen
-    values = {name: frozen.unpad(name, codes_of(module, name).values(frozen.dtype)) for name in frozen.shapes}
+    values = {name: frozen.unpad(name, codes_of(module, name).values(float_dtype(module))) for name in frozen.shapes}
     for name, w in values.items():
         setattr(module, name, nn.Parameter((w.mT if frozen.transposed else w).contiguous(), requires_grad=False))
         delattr(module, f"{name}_scales")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from moe_mx.formats.weight import LowRank
 from moe_mx.integrations.converter import is_ours, is_transposed, set_class
-from moe_mx.nn.frozen import PROJECTIONS, Frozen, freeze, frozen_of, is_frozen, thaw
+from moe_mx.nn.frozen import PROJECTIONS, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
 from moe_mx.nn.stored import UPDATES
 
 
@@ -119,7 +119,8 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
         parameter, frozen = super().get_param(), self._frozen()
         if frozen is None:
             return parameter
-        floats = torch.zeros((), dtype=frozen.dtype, device=parameter.device).expand(frozen.shapes[self.parameter_name])
+        floats = torch.zeros((), dtype=float_dtype(self.get_base_layer()), device=parameter.device)
+        floats = floats.expand(frozen.shapes[self.parameter_name])
         return floats.mT if frozen.transposed else floats
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
