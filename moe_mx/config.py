@@ -48,6 +48,17 @@ class Config:
 DEFAULT = Config()
 
 
+@dataclass(frozen=True, repr=False)
+class Unquantized(Config):
+    """Takes the place of `before` in experts whose merged adapters a quantized pass would round away."""
+
+    before: Config = DEFAULT
+    wgrad: Literal["high"] = "high"  # which takes the generic route, and sends floats between ranks
+
+    def __repr__(self) -> str:
+        return "unquantized"
+
+
 def config_or_default(config: Config | None) -> Config:
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config is a {type(config).__name__}, but must be a moe_mx.Config or None")

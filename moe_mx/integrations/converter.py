@@ -6,7 +6,7 @@ from types import MethodType
 from torch import nn
 
 from moe_mx import checks
-from moe_mx.config import Config
+from moe_mx.config import Config, Unquantized
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import is_frozen
 
@@ -58,6 +58,14 @@ def runs_in_mxfp8(module: nn.Module) -> bool:
 def is_ours(module: nn.Module) -> bool:
     """Whether this is an experts module that runs in MXFP8."""
     return isinstance(module, Experts) or runs_in_mxfp8(module)
+
+
+def set_quantizing(module: nn.Module, on: bool) -> None:
+    """Of experts that have no unquantized forward of their own to go back to."""
+    name = "config" if isinstance(module, Experts) else "moe_mx_config"
+    if config := vars(module).get(name):
+        config = config.before if isinstance(config, Unquantized) else config
+        vars(module)[name] = config if on else Unquantized(before=config)
 
 
 def dtype_obstacle(module: nn.Module) -> str | None:

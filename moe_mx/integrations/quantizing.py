@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import DEFAULT, Config
+from moe_mx.config import DEFAULT, Config, Unquantized
 from moe_mx.formats.codes import REGIONS, Codes, Format
 from moe_mx.integrations import conversion
 from moe_mx.integrations.checkpoints import saved
-from moe_mx.integrations.converter import is_ours, is_transposed, runs_in_mxfp8
+from moe_mx.integrations.converter import is_ours, is_transposed, runs_in_mxfp8, set_quantizing
 from moe_mx.integrations.peft import adoption
 from moe_mx.kernels.operands import BLOCK
 from moe_mx.nn.experts import Experts
@@ -19,7 +19,8 @@ from moe_mx.nn.frozen import Frozen, codes_of, describe, freeze, frozen_of, make
 
 
 def config_of(module: nn.Module) -> Config:
-    return module.config if isinstance(module, Experts) else getattr(module, "moe_mx_config", DEFAULT)
+    config = module.config if isinstance(module, Experts) else getattr(module, "moe_mx_config", DEFAULT)
+    return config.before if isinstance(config, Unquantized) else config
 
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -123,6 +124,8 @@ def quantize_experts(
             raise ValueError(f"quantize_experts cannot take {name or type(module).__name__}: {reason}")
 
     saved.keep_codes_apart(model)
+    for module in chosen.values():
+        set_quantizing(module, True)
     if trainable:
         separate_views(model)
         done: dict[int, nn.Parameter] = {}

@@ -23,7 +23,7 @@ from tests.helpers import (
     scale_modes,
 )
 from tests.integrations.checkpoints.published import model_of, publish_fp8
-from tests.integrations.models import EXPERTS, batch, gradients, logits, ops_run
+from tests.integrations.models import EXPERTS, batch, gradients, logits, ops_run, quantized_layers
 
 NAMES = ("gate_up_proj", "down_proj")
 
@@ -255,6 +255,77 @@ def test_merging_gives_floats_and_unmerging_the_very_codes(tmp_path):
     model.merge_and_unload().save_pretrained(tmp_path)
     plain = type(model.get_base_model()).from_pretrained(tmp_path)
     assert_close(plain.get_submodule(EXPERTS[0]).down_proj, expected, 1e-6)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4"])
+@pytest.mark.parametrize(("before", "after"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_codes_turn_into_the_dtype_that_the_model_was_cast_to(family, before, after):
+    model = model_of(family, 64, 96).to(before)
+    moe_mx.quantize_experts(model)
+    trainable = copy.deepcopy(model).to(after)
+    moe_mx.quantize_experts(trainable, trainable=True)
+    merged = randomized(get_peft_model(model, lora())).to(after).merge_and_unload()
+    assert {p.dtype for each in (merged, trainable) for p in each.parameters()} == {logits(merged).dtype} == {after}
+
+
+@devices
+@pytest.mark.parametrize("format", [None, "e2m1"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
+def test_no_pass_rounds_a_merged_update_away(device, family, format):
+    """Floats lie on the codes too, if transformers has dequantized them from a checkpoint such as gpt-oss."""
+    plain = model_of(family, 64, 96)
+    for w in (parameter.data for name, parameter in plain.named_parameters() if name.endswith(NAMES)):
+        w = w if family == "qwen3_moe" else w.mT
+        w.copy_(oracle.in_mxfp4(w))
+    model = copy.deepcopy(plain.to(device))
+    moe_mx.quantize_experts(model, format) if format else moe_mx.convert(model)
+    plain, model = randomized(get_peft_model(plain, lora()), 0.003), get_peft_model(model, lora())
+    model.load_state_dict({name: x for name, x in plain.state_dict().items() if "lora_" in name}, strict=False)
+    unmerged = logits(model)
+    for _ in range(2):
+        model.merge_adapter()
+        assert_close(logits(model), logits(plain), 1e-4)
+        model.unmerge_adapter()
+        assert torch.equal(logits(model), unmerged)
+    model = model.merge_and_unload()
+    assert_close(logits(model), logits(plain), 1e-4)
+    moe_mx.quantize_experts(model)
+    assert quantized_layers(model) == [True, True]
+
+
+@devices
+def test_a_merged_layer_runs_unquantized_and_trains_another_adapter(device):
+    layer = moe_mx.Experts(4, 160, 96, bias=True, device=device)
+    for bias in (layer.gate_up_proj_bias, layer.down_proj_bias):
+        torch.nn.init.normal_(bias)
+    moe_mx.quantize_experts(layer)
+    model = randomized(get_peft_model(randomized(get_peft_model(Holder(layer), lora())).merge_and_unload(), lora()))
+    wrappers = {m.parameter_name: m for m in model.modules() if isinstance(m, ParamWrapper)}
+    _, x, index, weights, dy = layer_problem(50, 160, 1, 4, 2, device, dtype=torch.float32)
+    index = index.masked_fill(index == 1, 4)
+
+    def exact(x, index, weights):
+        up, down = ((getattr(layer, name) + wrappers[name].get_delta_weight("default")).double() for name in NAMES)
+        shares = weights.new_zeros(len(x), 5).scatter_add(1, index, weights)[:, :4]
+        y = oracle.swiglu(x.double() @ up.mT + layer.gate_up_proj_bias[:, None]) @ down.mT
+        return ((y + layer.down_proj_bias[:, None]) * shares.T[..., None]).sum(0).float()
+
+    for actual, wanted in zip(*(run(model, x, index, weights, dy, f) for f in (None, exact)), strict=True):
+        assert_close(actual, wanted, 5e-3)
+
+
+def test_floats_that_lie_between_codes_stay_in_mxfp8_when_merged():
+    model = model_of().bfloat16()
+    moe_mx.convert(model)
+    assert quantized_layers(randomized(get_peft_model(model, lora())).merge_and_unload()) == [True, True]
+
+
+def test_choosing_the_implementation_by_name_takes_over_the_adapters():
+    model = randomized(get_peft_model(model_of(), lora()), 0.003)
+    converted = copy.deepcopy(model)
+    moe_mx.convert(converted)
+    model.set_experts_implementation("moe_mx")
+    assert torch.equal(logits(model), logits(converted))
 
 
 def test_trainer_tunes_and_saves_an_adapter(tmp_path):

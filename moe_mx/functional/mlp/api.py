@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_mx import checks
-from moe_mx.config import DEFAULT, Config, encode
+from moe_mx.config import DEFAULT, Config, Unquantized, encode
 from moe_mx.formats.gathered import with_codes
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.low_rank import AddLowRank
@@ -93,11 +94,20 @@ def fused(x: Tensor, weights: Any, mlp: MLP, dtype: torch.dtype, exchange: Excha
     return ExpertMLP.apply(job, x, weights, *up.slots(), *down.slots())
 
 
+def _unquantized(x: Tensor, w: Weight, offs: Tensor) -> Tensor:
+    """It waits for the device, to learn the groups' sizes."""
+    *groups, unused = x.tensor_split(offs.tolist())
+    biases = [None] * len(groups) if w.bias is None else w.bias.to(x.dtype)
+    return F.pad(torch.cat(list(map(F.linear, groups, w.values().to(x.dtype), biases))), (0, 0, 0, len(unused)))
+
+
 def _project(x: Tensor, w: Weight, offs: Tensor, dtype: torch.dtype, config: Config) -> Tensor:
-    if not w.low_rank:
-        return project(Tokens(x), w, offs, dtype, config)
-    base = project(Tokens(x), w._replace(low_rank=None), offs, torch.float32, config)
-    return AddLowRank.apply(base, x, *w.low_rank, offs, config.backend).to(dtype)
+    if w.low_rank:
+        base = _project(x, w._replace(low_rank=None), offs, torch.float32, config)
+        return AddLowRank.apply(base, x, *w.low_rank, offs, config.backend).to(dtype)
+    if isinstance(config, Unquantized):
+        return _unquantized(x, w, offs).to(dtype)
+    return project(Tokens(x), w, offs, dtype, config)
 
 
 def _generic(rows: Tensor, offs: Tensor, weights: Tensor | None, mlp: MLP, dtype: torch.dtype) -> Tensor:

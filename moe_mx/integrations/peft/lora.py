@@ -6,7 +6,6 @@ and so the adapter's files, are PEFT's. Importing this module patches PEFT to us
 """
 
 import copy
-import warnings
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -17,17 +16,18 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from moe_mx.formats.weight import LowRank
-from moe_mx.integrations.converter import is_ours, is_transposed, set_class
+from moe_mx.integrations.converter import is_ours, is_transposed, set_class, set_quantizing
 from moe_mx.nn.frozen import PROJECTIONS, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
 from moe_mx.nn.stored import UPDATES
+from moe_mx.torch_internals import is_plain
 
 
 @dataclass
 class Unmerged:
-    """The codes of experts that are floats while adapters are merged into them, so that unmerging is exact."""
+    """What unmerging gives back to experts that run as unquantized floats while adapters are merged into them."""
 
-    frozen: Frozen
-    parameters: dict[str, tuple[nn.Parameter, nn.Parameter]]
+    frozen: Frozen | None  # None if they were floats
+    parameters: dict[str, tuple[nn.Parameter, nn.Parameter]]  # their very codes
     merged: set[str] = field(default_factory=set)
     conversion: dict[str, Any] | None = None  # the attributes that made the module run in MXFP8
 
@@ -35,18 +35,21 @@ class Unmerged:
         device = module.get_parameter("down_proj").device
         for parameter in (parameter for pair in self.parameters.values() for parameter in pair):
             parameter.data = parameter.data.to(device)
-        freeze(module, self.frozen, self.parameters)
+        if self.frozen:
+            freeze(module, self.frozen, self.parameters)
         vars(module).update(self.conversion or {})
+        set_quantizing(module, True)
+
+
+def _on_codes(w: Tensor) -> bool:
+    """Whether floats were dequantized. Others have e4m3's short mantissa one time in 16, and round without bias."""
+    return is_plain(w) and bool((w.detach()[:, :16].bfloat16().view(torch.int16) & 0xF == 0).float().mean() > 0.5)
 
 
 def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
     """A pass in MXFP8 would round merged weights back to their old codes. Returns the attributes that it changed."""
     if "is_transposed" not in vars(experts):
-        warnings.warn(
-            f"moe_mx: {type(experts).__name__} rounds its merged weights in each pass, which drops most of a small "
-            "update. Leave the adapters unmerged, or call moe_mx.unconvert. The saved weights hold all of it",
-            stacklevel=3,
-        )
+        set_quantizing(experts, False)
         return None
     from moe_mx.integrations.transformers.experts import InterfaceConverter
 
@@ -137,10 +140,11 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
             setattr(UPDATES, self.parameter_name, outer)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Codes become floats first, and run as floats. They could not hold a small update."""
-        experts = self.get_base_layer()
+        """Codes become floats first. They could not hold a small update."""
+        experts, frozen = self.get_base_layer(), self._frozen()
         names = self.active_adapters if adapter_names is None else adapter_names
-        if any(name in self.lora_A for name in names) and (frozen := self._frozen()):
+        merges = self.parameter_name in PROJECTIONS and any(name in self.lora_A for name in names)
+        if merges and frozen:
             if frozen.trainable:
                 raise ValueError(
                     "adapters cannot be merged into trainable codes: freeze those with moe_mx.quantize_experts(model) "
@@ -149,6 +153,8 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
             pairs = {name: (getattr(experts, name), getattr(experts, f"{name}_scales")) for name in frozen.shapes}
             thaw(experts)
             experts.moe_mx_unmerged = Unmerged(frozen, pairs, conversion=_run_unquantized(experts))
+        elif merges and is_ours(experts) and "moe_mx_unmerged" not in vars(experts) and _on_codes(self.get_param()):
+            experts.moe_mx_unmerged = Unmerged(None, {}, conversion=_run_unquantized(experts))
         super().merge(safe_merge, adapter_names)
         if self.merged and self.parameter_name in PROJECTIONS and hasattr(experts, "moe_mx_unmerged"):
             experts.moe_mx_unmerged.merged.add(self.parameter_name)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from moe_mx.integrations.conversion import seems_to_hold_experts, set_hooks
 from moe_mx.integrations.converter import runs_in_mxfp8
+from moe_mx.integrations.peft.adoption import adopt
 from moe_mx.integrations.transformers.experts import NAME
 
 _post_init, _set_experts_implementation = PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation
@@ -42,6 +43,7 @@ def set_experts_implementation(self: Any, experts_implementation: str | dict[str
     _set_experts_implementation(self, experts_implementation)
     if had_it or NAME in wanted:
         set_hooks(self)
+        adopt(self)
 
 
 PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation = post_init, set_experts_implementation
