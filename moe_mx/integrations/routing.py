@@ -157,6 +157,17 @@ class _Pass(NamedTuple):
     run: Callable[[Sequence[Tensor | None]], tuple[Any, list[Any]]]  # each layer's wanted ids -> output, chosen ids
 
 
+def _real(tokens: Tensor, masks: Any) -> Tensor:
+    """For a static cache, `generate` makes a 4D mask for each kind of layer, in which padding attends to nothing."""
+    real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    for mask in masks.values() if isinstance(masks, dict) else [masks]:
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            real &= mask[:, -real.shape[1] :].to(real)
+        elif isinstance(mask, Tensor) and mask.ndim == 4:
+            real &= (mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask).any((1, 3)).to(real)
+    return real
+
+
 @contextlib.contextmanager
 def _each_pass(decoder: nn.Module, layers: list[_Layer], handle: Callable[[_Pass], Any]) -> Iterator[None]:
     inner = decoder.forward
@@ -180,11 +191,8 @@ def _each_pass(decoder: nn.Module, layers: list[_Layer], handle: Callable[[_Pass
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if tokens is None:
             return inner(*args, **kwargs)  # which says what is missing
-        real, mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool), given.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            real = mask[:, -real.shape[1] :] != 0
         continues = any(value.get_seq_length() for value in given.values() if hasattr(value, "get_seq_length"))
-        return handle(_Pass(real, continues, run))
+        return handle(_Pass(_real(tokens, given.get("attention_mask")), continues, run))
 
     undo = _replace_forward(decoder, torch.compiler.disable(forward))
     try:

@@ -168,10 +168,14 @@ def test_padding_is_not_recorded_and_may_be_left_out_of_a_replay():
         assert_same(ids_of(calls)[real], ids)
 
 
-def test_a_rollout_is_recorded_by_sequence_and_its_last_token_is_left_to_the_router():
-    model, mask = model_of().eval(), MASK[:, :8]
+@pytest.mark.parametrize("cache", ["dynamic", "static"])  # for a static one, `generate` makes 4D masks
+@pytest.mark.parametrize(("family", "attention"), [("mixtral", "sdpa"), ("gpt_oss", "eager")])
+def test_a_rollout_is_recorded_by_sequence_and_its_last_token_is_left_to_the_router(family, attention, cache):
+    model, mask = model_of(family).eval(), MASK[:, :8]
+    model.set_attn_implementation(attention)
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "cache_implementation": cache}
     with moe_mx.record_routing(model) as recorded:
-        tokens = model.generate(batch()[:, :8], attention_mask=mask, min_new_tokens=3, max_new_tokens=3)
+        tokens = model.generate(batch()[:, :8], attention_mask=mask, **options)
     rows = [torch.cat([part, torch.full((1, 2, 2), -1)]) for part in recorded.ids.split([5, 10])]
     mask = torch.cat([mask, torch.ones(2, 3, dtype=torch.long)], 1)
     expected = model(tokens, mask).logits
