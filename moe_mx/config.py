@@ -1,7 +1,7 @@
 """What a user can choose about the numerics and the kernels."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -63,6 +63,11 @@ def config_or_default(config: Config | None) -> Config:
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config is a {type(config).__name__}, but must be a moe_mx.Config or None")
     return DEFAULT if config is None else config
+
+
+def config_to_hold(config: Config | None) -> Config:
+    """A module's own copy. `torch.compile` takes an attribute that is also a global for that global, with no guard."""
+    return replace(config_or_default(config))
 
 
 def encode(config: Config) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import Config, config_or_default
+from moe_mx.config import Config, config_to_hold
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels.activations import NAMED, SWIGLU, Activation
@@ -84,7 +84,7 @@ class Experts(nn.Module):
         if not callable(activation) or isinstance(activation, type):
             raise TypeError(f"activation is {activation!r}, but must be a name, a moe_mx.Activation or a function")
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.config, self.use_main_grad, self.has_bias = config_or_default(config), use_main_grad, bool(bias)
+        self.config, self.use_main_grad, self.has_bias = config_to_hold(config), use_main_grad, bool(bias)
         self.activation = activation.to(device, dtype) if isinstance(activation, nn.Module) else activation
         gated = _is_gated(self.activation, intermediate_size, torch.empty(0, device=device).device, dtype)
         self.up_name = "gate_up_proj" if gated else "up_proj"

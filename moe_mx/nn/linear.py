@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import Config, config_or_default
+from moe_mx.config import Config, config_to_hold
 from moe_mx.functional.linear import linear
 
 
@@ -25,7 +25,7 @@ class Linear(nn.Linear):
         checks.check_size("out_features", out_features, 0, checks.MAX_WIDTH)
         checks.check_dtype("dtype", dtype or torch.get_default_dtype(), checks.FLOATS)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.config = config_or_default(config)
+        self.config = config_to_hold(config)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias, config=self.config)

@@ -166,6 +166,27 @@ def test_converted_experts_compile_as_one_graph(family):
     assert_same(run(compiled, x, index, weights, dy), run(converted, x, index, weights, dy))
 
 
+@pytest.mark.parametrize("kind", ["converted", "Experts", "Linear"])
+def test_layers_that_are_compiled_one_by_one_share_a_graph_only_if_their_configs_are_equal(kind):
+    x, (weights, index), graphs = torch.randn(40, 64), torch.rand(40, 4).topk(2), []
+
+    def block(layer):
+        hidden = moe_mx.linear(x, torch.eye(64))  # which reads the default Config
+        return layer(hidden) if kind == "Linear" else layer(hidden, index, weights)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for config in (None, None, moe_mx.Config(rounding="floor")):
+        if kind == "converted":
+            moe_mx.convert(layer := expert_pair("mixtral")[0], config)
+        else:
+            layer = (
+                moe_mx.Linear(64, 64, config=config) if kind == "Linear" else moe_mx.Experts(4, 64, 64, config=config)
+            )
+        assert_same(compiled(layer), block(layer))
+    assert len(graphs) == 2
+
+
 @devices
 def test_trainer_trains_checkpoints_and_resumes(device, tmp_path):
     pytest.importorskip("accelerate")

@@ -10,7 +10,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import Config, config_or_default
+from moe_mx.config import Config, config_to_hold
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, sorted_expert_mlp
 from moe_mx.integrations.megatron.checkpoint import ExpertShards, Offset
@@ -66,7 +66,7 @@ class Experts(MegatronModule):
         super().__init__(config)
         check_settings(config, [ignore] if isinstance(ignore, str) else ignore)
         self.activation = activation_of(config)
-        self.mx_config = config_or_default(mx_config)
+        self.mx_config = config_to_hold(mx_config)
         self.num_local_experts = num_local_experts
         self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
         tp_size = self.tp_group.size()
