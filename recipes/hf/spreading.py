@@ -41,9 +41,9 @@ def _broadcast(modules: list[nn.Module], floats: torch.dtype, device: torch.devi
     """Gives each tensor rank 0's values on `device`. Parameters become `floats`, and tied ones stay tied."""
     moved: dict[Tensor, Any] = {}
     for module in modules:
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in sorted(tensors.items()):
-                if tensor is None or isinstance(tensor, DTensor | TrainableCodes):
+        for tensors in (module.named_parameters, module.named_buffers):
+            for name, tensor in sorted(tensors(recurse=False, remove_duplicate=False)):
+                if isinstance(tensor, DTensor | TrainableCodes):
                     continue
                 if tensor not in moved:
                     is_parameter = isinstance(tensor, nn.Parameter)
@@ -51,4 +51,4 @@ def _broadcast(modules: list[nn.Module], floats: torch.dtype, device: torch.devi
                     values = torch.empty(tensor.shape, dtype=dtype, device=device)
                     dist.broadcast(values if tensor.is_meta else values.copy_(tensor.detach()), 0)
                     moved[tensor] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
-                tensors[name] = moved[tensor]
+                setattr(module, name, moved[tensor])
