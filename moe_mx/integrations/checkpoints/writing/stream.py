@@ -238,15 +238,19 @@ class Stream:
         loaded = (any(name in state or name.startswith(experts) for name in names) for names in zip(*own, strict=True))
         return [key for key, is_loaded in zip(keys, loaded, strict=True) if not is_loaded]
 
+    def carried(self, written: Set[str] = frozenset()) -> Pairs:
+        """The tensors that the export takes from the model's checkpoint."""
+        origin = self.origin
+        return origin.floats(self._unloaded(origin, written)) if origin and self.has_the_rest else iter(())
+
     @torch.no_grad()
     def __iter__(self) -> Pairs:
         written = set()
         for key, x in self._of_the_model():
             written.add(key.removesuffix(".weight"))
             yield key, x
-        if self.origin and self.has_the_rest:
-            for key, x in self._listed(self.origin.floats(self._unloaded(self.origin, written))):
-                self.report.carried.append(key)
-                yield key, x if self.to_files else x.to(self.model.device)
+        for key, x in self._listed(self.carried(written)):
+            self.report.carried.append(key)
+            yield key, x if self.to_files else x.to(self.model.device)
         if (kept := self.report.survived) is not None and kept < 0.9 and self.merge != "stochastic":
             self.report.warn(f"rounding keeps only {kept:.0%} of the adapters' update to the experts; {KEEP_ALL}")
