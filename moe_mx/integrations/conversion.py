@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from moe_mx.config import DEFAULT, Config, config_to_hold
+from moe_mx.config import DEFAULT, Config, config_or_default, config_to_hold
 from moe_mx.integrations.converter import Converter, runs_in_mxfp8
 from moe_mx.integrations.linears import LinearConverter
 from moe_mx.integrations.peft import adoption
@@ -131,7 +131,7 @@ def convert(
     is unchanged.
     """
     check_model(model)
-    config = config_to_hold(config)
+    config = config_or_default(config)
     if filter is not None and not callable(filter):
         raise TypeError(f"filter is a {type(filter).__name__}, but must be a function of (name, module) or None")
     converters, chosen_linears = _expert_converters(), _chosen_linears(model, linears)
@@ -165,7 +165,7 @@ def convert(
         if choice is None:
             converter.exclude(module)
         else:
-            converter.apply(module, choice)
+            converter.apply(module, config_to_hold(choice))
     set_hooks(model)
     converted, adapted = {}, adoption.adopt(model)
     for name, (converter, module, choice) in plan.items():

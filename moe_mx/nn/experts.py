@@ -1,5 +1,6 @@
 """The expert layer."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from moe_mx import checks
 from moe_mx.config import Config, config_to_hold
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
-from moe_mx.kernels.activations import NAMED, SWIGLU, Activation
+from moe_mx.kernels.activations import NAMED, Activation
 from moe_mx.nn.stored import config_for, weight_of
 
 # What integrations must do before another library wraps the parameters of an `Experts`.
@@ -83,6 +84,8 @@ class Experts(nn.Module):
             activation = NAMED[activation]
         if not callable(activation) or isinstance(activation, type):
             raise TypeError(f"activation is {activation!r}, but must be a name, a moe_mx.Activation or a function")
+        if isinstance(activation, Activation):
+            activation = copy.copy(activation)  # for the reason that `config_to_hold` gives
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.config, self.use_main_grad, self.has_bias = config_to_hold(config), use_main_grad, bool(bias)
         self.activation = activation.to(device, dtype) if isinstance(activation, nn.Module) else activation
@@ -101,7 +104,7 @@ class Experts(nn.Module):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if not hasattr(self, "activation"):
-            self.activation = SWIGLU
+            self.activation = Activation()
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """PEFT asks for these before it wraps one."""

@@ -187,6 +187,29 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph_only_if_their_configs
     assert len(graphs) == 2
 
 
+FIRST = {}  # torch.compile does not check that an argument's attribute is still the object that a global has
+
+
+@pytest.mark.parametrize("differs", ["activation", "config", "filter"])
+def test_a_layer_keeps_its_own_settings_in_code_that_also_runs_a_global_layer(differs):
+    x, (weights, index), floor = torch.randn(40, 64), torch.rand(40, 4).topk(2), moe_mx.Config(rounding="floor")
+    if differs == "activation":
+        layers = [moe_mx.Experts(4, 64, 64, activation=name) for name in ("swiglu", "swiglu", "geglu")]
+    else:
+        layers = torch.nn.ModuleList(expert_pair("mixtral")[0] for _ in range(3))
+        moe_mx.convert(layers, **{differs: floor if differs == "config" else lambda *_: floor})
+        moe_mx.convert(layers[2])
+    FIRST["layer"] = layers[0]
+
+    def block(layer):
+        return layer(FIRST["layer"](x, index, weights), index, weights)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
+    for layer in layers[1:]:
+        assert_same(compiled(layer), block(layer))
+
+
 @devices
 def test_trainer_trains_checkpoints_and_resumes(device, tmp_path):
     pytest.importorskip("accelerate")
