@@ -1,6 +1,7 @@
 """`finetune --lora`: PEFT adapters on a model's experts."""
 
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -72,9 +73,21 @@ def write_adapter(model: Any, base: Pretrained, draft: Path, tensors: dict[str, 
     """tensors: the adapter's, whole."""
     model.save_pretrained(draft, state_dict=tensors, save_embedding_layers=False)
     (draft / "README.md").unlink(missing_ok=True)  # a blank model card
-    base.tokenizer.save_pretrained(draft)
+    _write_tokenizer(base, draft)
     if len(outlines := base.outlines()) > 1:
         _name_for_each(outlines, decoder_parts(model.get_base_model()), draft / "adapter_model.safetensors")
+
+
+def _write_tokenizer(base: Pretrained, draft: Path) -> None:
+    """With the files that transformers does not save again, as an export takes these in place of the base model's."""
+    from moe_mx.integrations.checkpoints.writing.companions import TEMPLATES, TOKENIZER, files_in
+    from moe_mx.integrations.checkpoints.writing.origin import Origin
+
+    Origin(base.full_name, base.folder).fetch_companions()
+    for name, path in files_in(base.folder, (*TOKENIZER, *TEMPLATES)).items():
+        (draft / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, draft / name)
+    base.tokenizer.save_pretrained(draft)
 
 
 def _name_for_each(models: Sequence[Any], parts: tuple[str, str], file: Path) -> None:

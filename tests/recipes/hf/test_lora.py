@@ -94,6 +94,18 @@ def test_it_resumes_on_one_rank_or_two_and_the_adapter_can_be_exported(chat_base
     assert main(["export", *map(str, export)]) == 0
 
 
+def test_the_export_of_an_adapter_has_every_file_of_the_base_models_tokenizer(chat_base, tmp_path):
+    base, run = shutil.copytree(chat_base, tmp_path / "base"), tmp_path / "run"
+    others = {"chat_template.json": '{"chat_template": "for the processor, with images"}', "tokenizer.model.v3": "..."}
+    for name, text in others.items():
+        (base / name).write_text(text)
+    finetune(base, run, "--lora", 2, "--steps", 1)
+    assert (
+        main(["export", *map(str, ("--model", base, "--adapter", run, "--out", run / "out", "--device", "cpu"))]) == 0
+    )
+    assert {name: (run / "out" / name).read_text() for name in others} == others
+
+
 def test_all_linear_leaves_out_what_mamba_never_calls(tmp_path):
     from tests.integrations.families import tiny_model
 
