@@ -130,6 +130,7 @@ class Learner:
             metrics[f"router_loss/{name}"] = ranks.sum(mean) / ranks.size
         if batch.positions is not None:
             metrics["answer_tokens"] = (targets * ranks.size).round().long()
+            metrics["conversation_tokens"] = ranks.sum((batch.positions >= 0).sum())
         return {"loss": loss, "learning_rate": rate} | self._loads() | metrics
 
     @torch.no_grad()

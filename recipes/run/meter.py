@@ -63,10 +63,11 @@ class Work:
     flops_per_token: int | None
     peak_flops: float | None  # a second
 
-    def rates(self, seconds: float) -> Row:
-        rates = {"tokens_per_second": round(self.tokens / seconds, 1)}
+    def rates(self, tokens: int, seconds: float) -> Row:
+        """tokens: those that are no padding."""
+        rates = {"tokens_per_second": round(tokens / seconds, 1)}
         if self.flops_per_token:
-            rates["model_flops_per_second"] = flops = round(self.flops_per_token * self.tokens / seconds)
+            rates["model_flops_per_second"] = flops = round(self.flops_per_token * tokens / seconds)
             if self.peak_flops:
                 rates["mfu"] = round(flops / self.peak_flops, 4)
         return rates
@@ -87,6 +88,6 @@ class Reading:
             "step": self.step,
             **metrics,
             "tokens": self.step * self.work.tokens,
-            **self.work.rates(seconds),
+            **self.work.rates(metrics.get("conversation_tokens", self.work.tokens), seconds),
             "peak_memory_bytes": peak_memory(self.device),
         }

@@ -93,6 +93,14 @@ def test_padding_counts_towards_neither_the_balancing_loss_nor_the_loads(tmp_pat
     assert packed["expert_load"] == alone["expert_load"]
 
 
+def test_the_speed_counts_the_tokens_that_were_run(chat_base, tmp_path, monkeypatch):
+    """The template puts 20 tokens around a question, and the one after its answer is no input."""
+    monkeypatch.setattr("moe_mx.recipes.run.meter.Moment.seconds_since", lambda *_: 0.5)
+    data = write_records(tmp_path / "a.jsonl", [{"messages": chat("q", "a" * 9)}] * 8)
+    rows = finetune(chat_base, tmp_path / "run", "--data", data, "--loss-on", "answers", "--no-packing", "--steps", 1)
+    assert rows[0]["tokens_per_second"] == 4 * 30 / 0.5
+
+
 def test_a_tiny_vocabulary_is_enough(tmp_path):
     base = save_base(tmp_path / "base", vocab_size=8)
     words = tokenizers.models.BPE({token: n for n, token in enumerate(["<s>", "</s>", *"qa"])}, [])
