@@ -2,13 +2,12 @@
 
 import bisect
 import contextlib
-import copy
 import dataclasses
 import datetime
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -57,14 +56,11 @@ class Tokenizer(Encoder):
         self.turns, self.reasoning = Turns(self.template, stops), Reasoning(self.template)
         self._ends_seen: set[bool] = set()  # whether with a tool call or without
 
-    def on(self, today: datetime.date) -> Self:
+    def begin_on(self, today: datetime.date) -> None:
         """Some chat templates write the date into the prompt."""
-        dated = copy.copy(self)
-        dated.template, dated.turns = Template(self.tokenizer, today), copy.copy(self.turns)
-        dated.turns.template = dated.template
+        self.template.today = today
         if "strftime_now" in str(self.tokenizer.chat_template):
-            dated.name += f" {today}"
-        return dated
+            self.name += f" {today}"
 
     def text(self, document: Iterable[str], is_chat: bool = False) -> Iterator[bytes]:
         start, piece = [] if is_chat else self.start, ""

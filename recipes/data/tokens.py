@@ -77,9 +77,8 @@ class Encoder(abc.ABC):
     def record(self, record: Any) -> Iterator[bytes]:
         """Raises ValueError for a bad record."""
 
-    def on(self, today: datetime.date) -> "Encoder":
-        """This encoder, for a run that began on that day."""
-        return self
+    def begin_on(self, today: datetime.date) -> None:  # noqa: B027
+        """Takes the day on which the run began."""
 
 
 class Bytes(Encoder):

@@ -63,15 +63,6 @@ class Work:
     flops_per_token: int | None
     peak_flops: float | None  # a second
 
-    def rates(self, tokens: int, seconds: float) -> Row:
-        """tokens: those that are no padding."""
-        rates = {"tokens_per_second": round(tokens / seconds, 1)}
-        if self.flops_per_token:
-            rates["model_flops_per_second"] = flops = round(self.flops_per_token * tokens / seconds)
-            if self.peak_flops:
-                rates["mfu"] = round(flops / self.peak_flops, 4)
-        return rates
-
 
 class Reading:
     """A step's metrics on their way to the host. Ask for `row` a step later, when they have long arrived."""
@@ -84,10 +75,15 @@ class Reading:
     def row(self) -> Row:
         seconds = self.end.seconds_since(self.start)
         metrics = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in self.metrics.items()}
-        return {
+        speed = metrics.get("conversation_tokens", self.work.tokens) / seconds  # Padding does not count.
+        row = {
             "step": self.step,
             **metrics,
             "tokens": self.step * self.work.tokens,
-            **self.work.rates(metrics.get("conversation_tokens", self.work.tokens), seconds),
-            "peak_memory_bytes": peak_memory(self.device),
+            "tokens_per_second": round(speed, 1),
         }
+        if self.work.flops_per_token:
+            row["model_flops_per_second"] = flops = round(self.work.flops_per_token * speed)
+            if self.work.peak_flops:
+                row["mfu"] = round(flops / self.work.peak_flops, 4)
+        return row | {"peak_memory_bytes": peak_memory(self.device)}

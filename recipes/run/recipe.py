@@ -173,8 +173,8 @@ def _prepare(
     settings = settings | recipe.inspect(out)
     folder.check_continues(out, before, settings)  # before the data, which may take long to read
 
-    encoder = recipe.encoder.on(datetime.date.fromisoformat(run["began"]))
-    sources = prepare(args.data, args.eval_data, encoder, out, out / folder.CACHE, run["reading"])
+    recipe.encoder.begin_on(datetime.date.fromisoformat(run["began"]))
+    sources = prepare(args.data, args.eval_data, recipe.encoder, out, out / folder.CACHE, run["reading"])
     digests = {"data": sources[0].digest, "eval_data": sources[1].digest if args.eval_data else None}
     for key, source in zip(digests, sources, strict=False):
         if source.reread and before[key] not in (None, source.digest):

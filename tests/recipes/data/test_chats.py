@@ -194,7 +194,9 @@ def test_what_would_be_lost_is_refused_with_its_line(tmp_path, kind, record, mes
 
 def test_a_template_gets_the_day_on_which_the_run_began():
     tokenizer = make_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
-    encoders = [Tokenizer(tokenizer, "", 258).on(datetime.date(2001, 2, day)) for day in (3, 4)]
+    encoders = [Tokenizer(tokenizer, "", 258) for _ in range(2)]
+    for day, encoder in enumerate(encoders, 3):
+        encoder.begin_on(datetime.date(2001, 2, day))
     tokens = memoryview(b"".join(encoders[0].record({"messages": chat("a")}))).cast("I").tolist()
     assert tokenizer.decode(tokens).startswith("2001-02-03") and encoders[0].name != encoders[1].name
 
