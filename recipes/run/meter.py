@@ -74,7 +74,7 @@ class Reading:
 
     def row(self) -> Row:
         seconds = self.end.seconds_since(self.start)
-        metrics = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in self.metrics.items()}
+        metrics: Row = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in self.metrics.items()}
         speed = metrics.get("conversation_tokens", self.work.tokens) / seconds  # Padding does not count.
         row = {
             "step": self.step,
