@@ -1,6 +1,5 @@
 """`quantize_experts`: keeps only the codes of a model's experts, frozen or trainable."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -62,20 +61,6 @@ def training_obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def separate_views(model: nn.Module) -> None:
-    """transformers cuts some parameters from one tensor of a file. Autograd takes a write to one for a write to all."""
-    by_memory = defaultdict(list)
-    for parameter in model.parameters():
-        if type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel():
-            by_memory[parameter.untyped_storage().data_ptr()].append(parameter)
-    # Unlike a view, `data` counts its writes apart.
-    apart = {p: nn.Parameter(p.data, p.requires_grad) for views in by_memory.values() if views[1:] for p in views}
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if parameter in apart:
-                module.register_parameter(name, apart[parameter])
-
-
 def _freeze_all(modules: Collection[nn.Module], format: str) -> None:
     """Modules that share a parameter share its codes. Nothing here holds floats, so each is freed as it is replaced."""
     keys = {module: {name: id(getattr(module, name)) for name in projections(module)} for module in modules}
@@ -127,7 +112,6 @@ def quantize_experts(
     for module in chosen.values():
         set_quantizing(module, True)
     if trainable:
-        separate_views(model)
         done: dict[int, nn.Parameter] = {}
         for module in chosen.values():
             make_trainable(module, frozen_of(module) or describe_floats(module, format), done)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -96,7 +97,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
                 "fully_shard spread over all ranks can step in backward"
             )
 
-    def _update(self, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, parameter: Tensor, group: dict[str, Any], unseen: bool = False) -> None:
         grad, state = parameter.grad, self.state[parameter]
         assert grad is not None
         _check_parameter(parameter)
@@ -115,7 +116,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
             state["velocity"] = tiles.new_velocity(parameter)
         if device not in self._skipped:
             self._skipped[device] = torch.zeros(1, dtype=torch.int64, device=device)
-        tiles.step(parameter, grad, state, self._skipped[device], rates)
+        tiles.step(parameter.data if unseen else parameter, grad, state, self._skipped[device], rates)
 
     @torch.no_grad()
     def _step_early(self, parameter: Tensor, group: dict[str, Any]) -> None:
@@ -132,7 +133,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
                 "in_backward=True found a gradient gone: another optimizer that steps in backward may still hold "
                 "this parameter. Delete that one, and its scheduler"
             )
-        self._update(parameter, group)
+        self._update(parameter, group, unseen=_is_part(parameter))
         self._stepped.add(parameter)
         parameter.grad = None
 
@@ -141,6 +142,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         stepped, self._stepped = self._stepped, set()
+        increment_version(filter(_is_part, stepped))
         waiting = [(parameter, group) for _, parameter, group in self._numbered() if parameter.grad is not None]
         if any(parameter in stepped for parameter, _ in waiting):
             raise RuntimeError(
@@ -210,6 +212,11 @@ def _is_complete_in_backward(parameter: Any) -> bool:
         return _ranks() == 1
     reduced = parameter.grad is None or parameter.grad.placements == parameter.placements
     return reduced and parameter.device_mesh.size() == _ranks() and not tiles.cuts_tiles(parameter)
+
+
+def _is_part(parameter: Tensor) -> bool:
+    """Autograd takes a write to a part of a tensor for a write to all its parts, so it is told only after backward."""
+    return type(parameter) is torch.nn.Parameter and parameter.untyped_storage().nbytes() > parameter.nbytes
 
 
 def _check_parameter(parameter: Tensor) -> None:

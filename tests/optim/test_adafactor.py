@@ -294,6 +294,23 @@ def test_a_resumed_run_and_a_copied_one_equal_the_whole_one_to_the_bit(device, i
     assert_same(train(*copied, range(2, 4)), expected)
 
 
+@devices
+def test_weights_that_are_cut_from_one_tensor_step_in_backward(device):
+    """As transformers loads those that a file joins."""
+    joined, x, results = torch.randn(3, 32, 32, device=device), torch.randn(5, 32, device=device), []
+    for in_backward in (False, True):
+        weights = [nn.Parameter(w) for w in joined.clone()]
+        optimizer = TileAdafactor(weights, 1e-2, in_backward=in_backward)
+        first, stale = (torch.linalg.multi_dot([x, *weights]).square().sum() for _ in range(2))
+        first.backward()
+        optimizer.step()
+        results.append([w.detach().clone() for w in weights])
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+    assert_same(*results)
+    assert not torch.equal(results[1][0], joined[0])
+
+
 def test_what_stepping_in_backward_would_get_wrong_raises():
     model, optimizer, _ = run_of(Model(), in_backward=True)
     model(batch(model)).backward()

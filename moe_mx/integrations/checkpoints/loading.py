@@ -226,7 +226,6 @@ def load(source: str, format: str | None, trainable: bool, layout: Layout | None
     with on_all_ranks():
         model, plans, devices = _read_all_but_experts(source, format, trainable, layout, ours, options)
         conversion.convert(model, ours)
-        quantizing.separate_views(model)
     readings = {}
     for path, plan in plans.items():
         module = model.get_submodule(path)
