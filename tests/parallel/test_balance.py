@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -90,14 +91,16 @@ def test_biases_move_only_once_their_copies_are_known():
 
 
 @on_ranks
-def test_ddp_leaves_each_ranks_load_alone_whenever_it_is_pooled():
-    for early in (True, False):
-        layer = moe_mx.MoE(64, 32, 4, 2, balance="bias")
-        if early:
-            parallel.pool_balance(layer)
-        model = torch.nn.parallel.DistributedDataParallel(layer)
-        if not early:
-            parallel.pool_balance(model)
-        for _ in range(2):
-            model(torch.randn(10 + 20 * dist.get_rank(), 64)).sum().backward()
-        assert layer.update_balance().sum() == 2 * (10 + 30) * 2
+def test_ddp_leaves_each_ranks_load_alone_whenever_it_is_pooled_and_compiled():
+    wrappers = torch.nn.parallel.DistributedDataParallel, lambda model: torch.compile(model, backend="eager")
+    for pool in (parallel.pool_balance, lambda model: moe_mx.expert_parallel(model, world_mesh())):
+        for steps in itertools.permutations((pool, *wrappers)):
+            if pool is not parallel.pool_balance and steps.index(pool) > steps.index(wrappers[0]):
+                continue
+            torch.compiler.reset()
+            model = layer = moe_mx.MoE(64, 32, 4, 2, balance="bias")
+            for step in steps:
+                model = model if (made := step(model)) is None else made
+            for _ in range(2):
+                model(torch.randn(10 + 20 * dist.get_rank(), 64)).sum().backward()
+            assert layer.update_balance().sum() == 2 * (10 + 30) * 2
