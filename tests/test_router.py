@@ -159,6 +159,20 @@ def test_added_losses_follow_accumulation_and_a_scaler(way):
     assert moe_mx.add_router_losses(torch.tensor(3.0), layer.eval()) == 3
 
 
+@pytest.mark.parametrize("added", ["after each pass", "once", "twice"])
+def test_each_pass_trains_on_its_losses_once(added):
+    layer, batches = moe_mx.MoE(64, 8, 4, 2, **LOSSES), torch.randn(2, 30, 64)
+    add = functools.partial(moe_mx.add_router_losses, model=layer)
+    if added == "after each pass":
+        shares = 1, 0.25
+        loss = sum(share * add(0 * layer(x).sum()) for share, x in zip(shares, batches, strict=True))
+    else:
+        shares, losses = (0.5, 0.5), [0 * layer(x).sum() for x in batches]
+        loss = (add(sum(losses)) if added == "once" else sum(map(add, losses))) / 2
+    expected = sum(share * weighted(plain_losses(layer, [x])) for share, x in zip(shares, batches, strict=True))
+    assert_close(*(torch.autograd.grad(each, layer.router.weight)[0] for each in (loss, expected)), 1e-4)
+
+
 def test_each_layers_losses_must_be_added_or_given_a_factor():
     model = nn.Sequential(*(moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)))
     x, weight = torch.randn(30, 64), model[0].router.weight

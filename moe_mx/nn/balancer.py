@@ -230,7 +230,8 @@ def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     """`loss` plus the auxiliary losses of each `MoE` in `model`, from its latest forward pass in training mode.
 
     Their gradients then follow whatever is done to the result, such as a division by the number of micro-batches or
-    a `GradScaler`'s scaling. A backward pass that reaches losses which were not added raises.
+    a `GradScaler`'s scaling. Each forward pass that backward runs through gets them, once. A backward pass that reaches
+    losses which were not added raises.
     """
     checks.check_tensor("loss", loss, None, (*checks.FLOATS, torch.float64))
     if loss.numel() != 1:
