@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
-from moe_mx.config import Settings, encode, resolve
+from moe_mx.config import Settings, Unquantized, encode, resolve
 from moe_mx.formats.gathered import assembled
 from moe_mx.kernels import ops
 from moe_mx.kernels.operands import TILE, Region
@@ -78,6 +78,8 @@ def _settings(experts: nn.Module, device: torch.device) -> Settings | None:
 def _settings_obstacle(experts: nn.Module, s: Settings | None) -> str | None:
     if s is None:
         return f"{type(experts).__name__} has a forward of its own, which needs floats: call convert first"
+    if isinstance(getattr(described_mlp(experts), "config", None), Unquantized):
+        return "it holds merged adapters, which codes would round away: gather floats"
     if s.weights != "e4m3":
         return f"its Config has weights={s.weights!r}, which are rounded from floats"
     if s.tile is not Region.TILE:

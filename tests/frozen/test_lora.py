@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from peft.tuners.lora import ParamWrapper
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -266,6 +266,17 @@ def test_codes_turn_into_the_dtype_that_the_model_was_cast_to(family, before, af
     moe_mx.quantize_experts(trainable, trainable=True)
     merged = randomized(get_peft_model(model, lora())).to(after).merge_and_unload()
     assert {p.dtype for each in (merged, trainable) for p in each.parameters()} == {logits(merged).dtype} == {after}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_merge_follows_the_cast_that_prepares_a_model_for_kbit_training(family, merge):
+    model = model_of(family, 64, 96).bfloat16()
+    moe_mx.quantize_experts(model)
+    model = randomized(get_peft_model(prepare_model_for_kbit_training(model), lora()))
+    cast = copy.deepcopy(model).float()
+    getattr(model, merge)(), getattr(cast, merge)()
+    assert {p.dtype for p in model.parameters()} == {torch.float32} and torch.equal(logits(model), logits(cast))
 
 
 @devices

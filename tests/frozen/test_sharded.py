@@ -1,6 +1,7 @@
 """Quantized experts and their adapters on two ranks, against one process with all the tokens."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moe_mx
+from moe_mx import parallel
 from moe_mx.nn.frozen import frozen_of
 from tests.helpers import assert_close, layer_problem
 from tests.parallel.ranks import assert_same_gradients, my_rows, on_ranks, world_mesh
@@ -75,3 +77,27 @@ def test_lora_gets_the_gradients_of_one_process(how):
     model(*mine).backward(dy)
     whole(*inputs[:3]).backward(inputs[3] / 2)
     assert_same_gradients(model, whole, 1e-4)
+
+
+@on_ranks
+def test_a_merge_into_shards_is_right_or_changes_nothing():
+    from tests.frozen.test_lora import adapted
+
+    _, *inputs, _ = layer_problem(48, 160, 96, 4, 2, "cpu", dtype=torch.float32)
+    for format, shard in itertools.product((None, "e4m3", "e2m1"), (fully_shard, moe_mx.expert_parallel)):
+        whole, values = adapted(format, moe_mx.Config("shared"))
+        for w, value in () if format else zip((p for p in whole.parameters() if p.ndim == 3), values, strict=True):
+            w.data.copy_(value)  # as if dequantized
+        model = shard(copy.deepcopy(whole), mesh=world_mesh())
+        if format or shard is not fully_shard:
+            expected = copy.deepcopy(model)(*inputs) if shard is not fully_shard else whole(*inputs)
+            with pytest.raises(ValueError, match=r"cannot be merged into these sharded experts.*export_pretrained"):
+                model.merge_adapter()
+        else:
+            model.merge_adapter(), whole.merge_adapter()
+            expected = whole(*inputs)
+        assert_close(model(*inputs), expected, 1e-5)
+
+    merged = fully_shard(adapted("e4m3", moe_mx.Config("shared"))[0].merge_and_unload(), mesh=world_mesh())
+    with pytest.raises(ValueError, match="merged adapters"):
+        parallel.gather_mxfp8(merged)

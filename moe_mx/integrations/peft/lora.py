@@ -6,18 +6,22 @@ and so the adapter's files, are PEFT's. Importing this module patches PEFT to us
 """
 
 import copy
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from peft import LoraModel
 from peft.tuners.lora import ParamWrapper as StockWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moe_mx.formats.weight import LowRank
 from moe_mx.integrations.converter import is_ours, is_transposed, set_class, set_quantizing
-from moe_mx.nn.frozen import PROJECTIONS, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
+from moe_mx.nn.frozen import PROJECTIONS, Casts, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
 from moe_mx.nn.stored import UPDATES
 from moe_mx.torch_internals import is_plain
 
@@ -43,7 +47,9 @@ class Unmerged:
 
 def _on_codes(w: Tensor) -> bool:
     """Whether floats were dequantized. Others have e4m3's short mantissa one time in 16, and round without bias."""
-    return is_plain(w) and bool((w.detach()[:, :16].bfloat16().view(torch.int16) & 0xF == 0).float().mean() > 0.5)
+    rows: Any = w.detach()[:, :16]
+    rows = rows.full_tensor() if hasattr(rows, "device_mesh") else rows
+    return is_plain(rows) and bool((rows.bfloat16().view(torch.int16) & 0xF == 0).float().mean() > 0.5)
 
 
 def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
@@ -144,6 +150,12 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
         experts, frozen = self.get_base_layer(), self._frozen()
         names = self.active_adapters if adapter_names is None else adapter_names
         merges = self.parameter_name in PROJECTIONS and any(name in self.lora_A for name in names)
+        mesh = getattr(super().get_param(), "device_mesh", None) if merges else None
+        if mesh is not None and (frozen or mesh != getattr(next(self.lora_A.parameters()), "device_mesh", None)):
+            raise ValueError(
+                "adapters cannot be merged into these sharded experts: merge before you shard them, pass merge= to "
+                "moe_mx.export_pretrained, or send them to TRL's server with moe_mx.sync_with_trl"
+            )
         if merges and frozen:
             if frozen.trainable:
                 raise ValueError(
@@ -208,5 +220,21 @@ def _init_trained_copy(self: Any, module_to_save: Any, *args: Any, **kwargs: Any
     _stock_init_trained_copy(self, module_to_save, *args, **kwargs)
 
 
+def _following_casts(merge: Callable[..., Any]) -> Callable[..., Any]:
+    """`prepare_model_for_kbit_training` casts a transformers model through `.data`, which no module sees."""
+
+    @functools.wraps(merge)
+    def merging(self: Any, *args: Any, **kwargs: Any) -> Any:
+        floats = {p.dtype for name, p in self.model.named_parameters() if p.is_floating_point() and "lora_" not in name}
+        if len(floats) == 1 and isinstance(self.model, PreTrainedModel):
+            for experts in filter(is_frozen, self.model.modules()):
+                experts.moe_mx_casts = Casts(*floats).train(experts.training)
+        return merge(self, *args, **kwargs)
+
+    return merging
+
+
+for _name in ("merge_adapter", "merge_and_unload"):
+    setattr(LoraModel, _name, _following_casts(getattr(LoraModel, _name)))
 _stock_init, StockWrapper.__init__ = StockWrapper.__init__, _init_wrapper
 _stock_init_trained_copy, ModulesToSaveWrapper.__init__ = ModulesToSaveWrapper.__init__, _init_trained_copy
