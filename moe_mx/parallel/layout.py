@@ -32,6 +32,7 @@ from moe_mx.parallel.sharding import (
     sharded_parameters,
     unsharded_experts,
 )
+from moe_mx.torch_internals import rearm_hooks
 
 KNOWN = "It shards moe_mx.Experts, moe_mx.MoE and the experts of transformers (for Llama 4, after convert)"
 
@@ -120,15 +121,19 @@ class Layout:
         of_fsdp = {key for name in under_fsdp for key, _ in model.get_submodule(name).named_parameters(name)}
         sharded = {name: parameter for name, parameter in sharded_parameters(model).items() if name not in of_fsdp}
         hide_from_ddp(model, [*sharded, *of_fsdp])
-        for replicas in (self.mesh[name] for name in self._replicas if self.mesh[name].size() > 1):
-            for parameter in dict.fromkeys(sharded.values()):
+        meshes = [self.mesh[name] for name in self._replicas if self.mesh[name].size() > 1]
+        experts = list(dict.fromkeys(sharded.values())) if meshes else []
+        for replicas in meshes:
+            for parameter in experts:
                 # Like DDP, start the replicas equal even if the ranks' seeds differ.
                 assert isinstance(parameter, DTensor)
                 dist.broadcast(parameter.to_local().detach(), group=replicas.get_group(), group_src=0)
-                if parameter.requires_grad:
-                    parameter.register_post_accumulate_grad_hook(functools.partial(_average, replicas.get_group()))
         options.setdefault("process_group", self._group)
-        return DistributedDataParallel(model, **options)
+        wrapped, hook = DistributedDataParallel(model, **options), functools.partial(_hook_anew, experts, meshes, [])
+        if experts:
+            hook()
+            wrapped.register_forward_pre_hook(hook)
+        return wrapped
 
     def shard_experts(self, experts: nn.Module) -> None:
         """Leaves this rank only its share of one layer's experts, ahead of `fully_shard` or `ddp` on the model."""
@@ -206,11 +211,22 @@ def _refuse_ties(model: nn.Module, experts: dict[str, nn.Module]) -> None:
                 )
 
 
+@torch.compiler.disable
+def _hook_anew(experts: list[nn.Parameter], meshes: list[DeviceMesh], hooks: list[RemovableHandle], *_: object) -> None:
+    """Before each forward pass, since a DTensor loses its hooks when its module is moved, cast or copied."""
+    while hooks:
+        hooks.pop().remove()
+    for parameter in filter(lambda each: each.requires_grad, experts):
+        hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(_average, meshes)))
+        rearm_hooks(parameter)
+
+
 @torch.no_grad()
-def _average(replicas: dist.ProcessGroup, parameter: Tensor) -> None:
+def _average(meshes: list[DeviceMesh], parameter: Tensor) -> None:
     """What earlier micro-batches left in the gradient is the same on all these ranks, so it stays as it is."""
     assert isinstance(parameter.grad, DTensor)
-    dist.all_reduce(parameter.grad.to_local().div_(replicas.size()), group=replicas)
+    for replicas in meshes:
+        dist.all_reduce(parameter.grad.to_local().div_(replicas.size()), group=replicas.get_group())
 
 
 def _fully_shard(module: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:

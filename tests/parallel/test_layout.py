@@ -197,3 +197,20 @@ def test_the_shared_expert_is_left_whole():
     assert type(layer.shared_expert.down_proj) is torch.nn.Parameter
     layer(torch.randn(3, 5 + dist.get_rank(), HIDDEN)).sum().backward()
     assert layer.update_balance().sum() == 2 * 3 * (5 + 6)
+
+
+@pytest.mark.parametrize("ranks", [4])
+@on_ranks
+def test_ddp_averages_the_experts_of_a_model_that_is_moved_or_copied(ranks):
+    x, target = batch(0)
+    for change in (
+        lambda model: model.to("cpu"),
+        lambda model: torch.compile(model.float(), backend="eager"),
+        copy.deepcopy,
+    ):
+        reference = Model()
+        model = change(distribute(copy.deepcopy(reference), "ddp", ep=2))
+        for _ in range(2):
+            loss_of(reference, x, target, len(x)).backward()
+            loss_of(model, *(t.chunk(ranks)[dist.get_rank()] for t in (x, target)), len(x) / ranks).backward()
+        assert_same_gradients(model, reference, TOLERANCE)
