@@ -101,3 +101,28 @@ def test_a_merge_into_shards_is_right_or_changes_nothing():
     merged = fully_shard(adapted("e4m3", moe_mx.Config("shared"))[0].merge_and_unload(), mesh=world_mesh())
     with pytest.raises(ValueError, match="merged adapters"):
         parallel.gather_mxfp8(merged)
+
+
+@on_ranks
+def test_a_checkpoint_brings_the_range_of_its_codes(tmp_path):
+    (saved, inputs), (loaded, _) = quantized("e2m1"), quantized("e2m1")
+    saved.config = loaded.config = moe_mx.Config("shared")
+    state = copy.deepcopy(saved.state_dict())
+    state["down_proj_scales"][3, 1:] -= 20
+    saved.load_state_dict(state)
+    parallel.checkpoint.save(tmp_path, saved)
+    parallel.checkpoint.load(tmp_path, [fully_shard(loaded, mesh=world_mesh())])
+    assert torch.equal(loaded(*inputs[:3]), saved(*inputs[:3]))
+
+
+@pytest.mark.parametrize("kinds", list(itertools.permutations(("e4m3", "float scales"))))
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_checkpoint_with_another_kind_of_scales_is_refused(kinds, trainable, tmp_path):
+    (saved, _), (loaded, inputs) = map(quantized, kinds)
+    for layer in (saved, loaded):
+        moe_mx.quantize_experts(layer, trainable=trainable)
+    before = loaded(*inputs[:3])
+    parallel.checkpoint.save(tmp_path, saved)
+    with pytest.raises(parallel.checkpoint.CheckpointError, match=r"gate_up_proj_scales is torch\.\w+ there and"):
+        parallel.checkpoint.load(tmp_path, loaded)
+    assert torch.equal(loaded(*inputs[:3]), before)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_mx.files import replacing
+from moe_mx.nn.frozen import is_frozen, measure_range
 from moe_mx.parallel.agreement import gather, host_group, is_distributed, together
 from moe_mx.parallel.checkpoint import background as in_background
 from moe_mx.parallel.checkpoint import optimizer_state, per_rank, saving
@@ -27,6 +28,7 @@ from moe_mx.parallel.checkpoint.pieces import (
     Held,
     Model,
     held,
+    modules_of,
     named_tensors,
     names_in_dicts,
     on_host,
@@ -85,7 +87,7 @@ def save(
 
 
 def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[str, Any]:
-    """Loads a checkpoint in place and returns its `extra`. Names, shapes and files are checked before anything changes.
+    """Loads a checkpoint in place and returns its `extra`. It checks tensors and files before anything changes.
 
     An optimizer may be new. It takes the saved hyperparameters, but keeps its own `fused` and `foreach`.
     """
@@ -102,11 +104,14 @@ def load(folder: StrPath, model: Model, optimizer: Optimizers = None) -> dict[st
     unclaimed -= {name.removeprefix(MODEL) for name in per_rank.differing(index)}
     with together(CheckpointError, group):
         _check_fit(shapes, {name: shape for name, shape in saved.items() if name in shapes or name in unclaimed}, index)
+        _check_dtypes(parts, index)
         prepared = [optimizer_state.prepare(each, named, index) for each in optimizers]
         check_files(index, *((dist.get_rank(), dist.get_world_size()) if is_distributed() else ()))
     with saving.step(f"cannot load {folder}", group):
         tensors = _stored_names(parts) | {key: tensor for state, _ in prepared for key, tensor in state.items()}
         read_pieces(index, _pieces({sources.get(name, name): tensor for name, tensor in tensors.items()}))
+    for module in filter(is_frozen, modules_of(model)):
+        measure_range(module)
     for each, (_, restored) in zip(optimizers, prepared, strict=True):
         each.load_state_dict(restored)
     return index.extra
@@ -159,3 +164,14 @@ def _check_fit(ours: dict[str, list[int]], saved: dict[str, list[int]], index: I
             f"{index.folder} is of another model: {name} is {saved.get(name, 'missing')} there "
             f"and {ours.get(name, 'missing')} here{more}"
         )
+
+
+def _check_dtypes(ours: dict[str, Tensor], index: Index) -> None:
+    """Floats are cast. Integers may be codes or the bits of scales, which a cast would ruin."""
+    for name, tensor in ours.items():
+        saved = index.tensors[MODEL + name].dtype
+        if saved != tensor.dtype and not (saved.is_floating_point and tensor.is_floating_point()):
+            raise CheckpointError(
+                f"{index.folder} is of another model: {name} is {saved} there and {tensor.dtype} here. Make, load or "
+                "quantize this model the way that one was"
+            )

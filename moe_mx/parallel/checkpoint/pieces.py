@@ -23,7 +23,7 @@ OWN_NAMES = 'give each pipeline stage names of its own, as nn.ModuleDict({f"stag
 def named_tensors(model: Model) -> dict[str, Tensor]:
     """The tensors themselves, under the names they have without DDP or `torch.compile`."""
     named: dict[str, Tensor] = {}
-    for part in model if isinstance(model, list | tuple) else [model]:
+    for part in _parts(model):
         for name, tensor in _state(part).items():
             if not isinstance(tensor, Tensor):
                 raise CheckpointError(f"the model's {name} is a {type(tensor).__name__}, but must be a tensor")
@@ -41,8 +41,15 @@ def plain_tensors(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def names_in_dicts(model: Model) -> list[str]:
     """Those of the tensors that are given by name, and not as part of a module."""
-    parts = model if isinstance(model, list | tuple) else [model]
-    return list(named_tensors([part for part in parts if isinstance(part, Mapping)]))
+    return list(named_tensors([part for part in _parts(model) if isinstance(part, Mapping)]))
+
+
+def modules_of(model: Model) -> list[nn.Module]:
+    return [module for part in _parts(model) if isinstance(part, nn.Module) for module in part.modules()]
+
+
+def _parts(model: Model) -> Sequence[Any]:
+    return model if isinstance(model, list | tuple) else [model]
 
 
 def _state(part: object) -> Mapping[str, object]:
