@@ -12,6 +12,11 @@ from moe_mx.integrations.converter import runs_in_mxfp8
 KEEP_ALL = "format='bf16' holds it most closely, and merge='stochastic' keeps all of it on average"
 
 
+def _trained_in(p: Projection) -> str | None:
+    """The codes that forward passes make of master weights, if they are such."""
+    return p.config.weights if not p.frozen and p.weight.requires_grad and runs_in_mxfp8(p.layer.module) else None
+
+
 @dataclass
 class Choice:
     quantized: list[Projection]
@@ -30,12 +35,8 @@ class Choice:
         """Masters that are being trained do not: their forward passes multiply the very codes that are written."""
         if format == "bf16" or self.merge == "stochastic":
             return False
-        element = "e2m1" if format == "e2m1" else "e4m3"
-
-        def trained_as_codes(p: Projection) -> bool:
-            return p.weight.requires_grad and runs_in_mxfp8(p.layer.module) and p.config.weights in (element, "e2m1")
-
-        return tuned_from_codes((p for p in self.quantized if not p.frozen and not trained_as_codes(p)), format)
+        fitting = ("e2m1",) if format == "e2m1" else ("e2m1", "e4m3")
+        return tuned_from_codes((p for p in self.quantized if not p.frozen and _trained_in(p) not in fitting), format)
 
     def _rounds_again(self, format: str) -> bool:
         narrower = (p for p in self.quantized if p.frozen and p.frozen.format == "e4m3")
@@ -58,7 +59,7 @@ class Choice:
         if self.merge is True and any(projection.adapted for projection in self.quantized):
             return "bf16"
         held = {p.frozen.format if p.frozen else p.config.weights for p in self.quantized}
-        four_bits = held == {"e2m1"} or all(map(formats.is_gpt_oss, self.quantized))
+        four_bits = held == {"e2m1"} or all(formats.is_gpt_oss(p) and not _trained_in(p) for p in self.quantized)
         reasons = []
         for format in ("e2m1",) * four_bits + ("e4m3",):
             reason = self._obstacle(format)

@@ -133,6 +133,14 @@ def test_masters_in_training_leave_as_the_codes_that_they_are_multiplied_by(tmp_
     assert torch.equal(logits(moe_mx.load_pretrained(tmp_path / "out", config=moe_mx.Config("shared"))), logits(model))
 
 
+@pytest.mark.parametrize(("weights", "format"), [("e4m3", "bf16"), ("e2m1", "e2m1")])
+def test_masters_of_gpt_oss_leave_in_four_bits_only_if_they_were_trained_so(weights, format, tmp_path):
+    model_of("gpt_oss").bfloat16().save_pretrained(tmp_path / "in")
+    model = moe_mx.load_pretrained(tmp_path / "in", config=(config := moe_mx.Config("shared", weights=weights)))
+    assert moe_mx.export_pretrained(model, tmp_path / "out").format == format
+    assert torch.equal(logits(moe_mx.load_pretrained(tmp_path / "out", config=config)), logits(model))
+
+
 def test_every_kind_of_adapter_is_merged_as_peft_merges_it(tmp_path):
     model = model_of(tie_word_embeddings=True)
     moe_mx.quantize_experts(model)
