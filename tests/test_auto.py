@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import moe_mx
-from tests.helpers import devices
+from tests.helpers import assert_close, devices
 from tests.recipes.runs import ROOT, python
 
 transformers = pytest.importorskip("transformers")
@@ -164,6 +164,22 @@ def test_dpo_and_grpo_at_a_rate_of_0_report_rewards_and_kl_of_0(auto, base, tmp_
     options = trl.GRPOConfig(**run, beta=0.1, max_completion_length=4, num_generations=2)
     grpo = trl.GRPOTrainer(base, lambda completions, **_: list(range(len(completions))), options, pairs)
     assert [log["kl"] for log in logs_of(grpo)] == [0, 0]
+
+
+@pytest.mark.parametrize("codes", ["frozen", "trainable"])
+def test_trl_mixes_the_policy_into_a_reference_of_codes(auto, base, codes, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    auto(MOE_MX_CODES=codes)
+    mixing = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.75, "learning_rate": 1e-2}
+    args = trl.DPOConfig(str(tmp_path), **RUN, **mixing)
+    trainer = trl.DPOTrainer(base, args=args, train_dataset=datasets.Dataset.from_dict(PAIRS))
+    before = [x.detach() + 0 for x in trainer.ref_model.parameters()]
+    trainer.train()
+    for old, new, mixed in zip(before, trainer.model.parameters(), trainer.ref_model.parameters(), strict=True):
+        if new.requires_grad:
+            assert_close(mixed.detach() - old, 0.75 * (new.detach() - old), 0.02)
+        else:
+            assert torch.equal(mixed, old)
 
 
 def test_a_trainer_steps_trainable_codes(auto, base, tmp_path):

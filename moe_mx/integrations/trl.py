@@ -1,11 +1,14 @@
-"""TRL's weight sync to vLLM. By itself it sends each parameter as it is, which for codes is meaningless bytes."""
+"""TRL's weight syncs, to vLLM and to a reference model. By themselves they take the bytes of codes for weights."""
 
 import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
+from moe_mx.formats.gathered import local
+from moe_mx.formats.trainable import TrainableCodes
 from moe_mx.nn.frozen import is_frozen
 
 if TYPE_CHECKING:
@@ -67,7 +70,18 @@ def _add_model_tags(model: Any, tags: Any) -> None:
     type(model).add_model_tags(model, tags)
 
 
+def _mix_into_reference(model: nn.Module, target_model: nn.Module, alpha: float) -> None:
+    """The step of `sync_ref_model`. Floats take TRL's own arithmetic, and frozen codes that both have stay."""
+    for old, new in zip(target_model.parameters(), model.parameters(), strict=True):
+        if isinstance(codes := local(old.data), TrainableCodes):
+            codes.copy_(codes.floats().lerp_(local(new.data).float(), alpha))
+        elif old.is_floating_point() or not torch.equal(old, new):
+            old.data.mul_(1.0 - alpha).add_(new.data, alpha=alpha)
+
+
 def _guard_the_sync() -> None:
+    if callback := getattr(sys.modules.get("trl.trainer.callbacks"), "SyncRefModelCallback", None):
+        callback._sync_target_model = staticmethod(_mix_into_reference)
     cls: Any = getattr(sys.modules.get("trl.generation.vllm_generation"), "VLLMGeneration", None)
     if cls is None or hasattr(cls.sync_weights, "moe_mx_guarded"):
         return
