@@ -11,10 +11,13 @@ from safetensors import SafetensorError, safe_open
 from moe_mx.errors import UsageError, require
 from moe_mx.formats.codes import REGIONS
 from moe_mx.integrations.checkpoints.api import EXPORT_FORMATS, export_pretrained, load_pretrained
+from moe_mx.integrations.checkpoints.shards import read_json
 
 WEIGHTS = "adapter_model.safetensors"
 OF_A_TEXT_MODEL = re.compile(r"base_model\.model\.(model\.(layers|embed_tokens|norm)|lm_head)\.")
-EMBEDDING = re.compile(r"\.(embed_tokens|lm_head)\.(base_layer\.)?weight$")
+EMBEDDING = re.compile(r"\.(embed_tokens|lm_head)\.(token_adapter\.)?(base_layer\.)?weight$")
+# With resized embeddings, PEFT saves what it trained of them a second time, under names that it does not read.
+SAVED_TWICE = re.compile(r"\.(modules_to_save\.\w+|lm_head\.token_adapter\.trainable_tokens_delta)$")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +65,10 @@ def _config_for(source: str, shapes: dict[str, list[int]]) -> Any:
 
 def _with_adapter(model: Any, folder: Path, shapes: dict[str, list[int]]) -> Any:
     import peft
+    import transformers
 
+    if (generation := folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_dict(read_json(generation))
     tokens = next((shape[0] for key, shape in shapes.items() if EMBEDDING.search(key)), None)
     if tokens not in (None, len(model.get_input_embeddings().weight)):
         model.resize_token_embeddings(tokens, mean_resizing=False)  # the adapter holds the new rows
@@ -76,7 +82,7 @@ def _with_adapter(model: Any, folder: Path, shapes: dict[str, list[int]]) -> Any
     # An adapter of a model with towers may hold each tensor a second time, named for the text model alone.
     towers = model.config.get_text_config() is not model.config
     unexpected = [key for key in result.unexpected_keys if not (towers and OF_A_TEXT_MODEL.match(key))]
-    if strays := result.missing_keys + unexpected:
+    if strays := result.missing_keys + [key for key in unexpected if not SAVED_TWICE.search(key)]:
         raise UsageError(f"the adapter in {folder} is not of this model: {strays[0]} is in only one of them")
     return model
 

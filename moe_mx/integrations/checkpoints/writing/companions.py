@@ -20,13 +20,16 @@ def files_in(folder: Path, patterns: Collection[str]) -> dict[Path, Path]:
     return {path.relative_to(folder): path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
 
 
+def has_vocabulary(folder: Path | None) -> bool:
+    return folder is not None and any(name != Path("tokenizer_config.json") for name in files_in(folder, TOKENIZER))
+
+
 def companions(base: Path | None, given: Path | None, patterns: Collection[str] = ALL) -> dict[Path, Path]:
     """The files of `base`, and over them those of `given`."""
     files = files_in(base, patterns) if base else {}
     if base and given:
         settings = given / "tokenizer_config.json"
-        vocabulary = any(path != settings for path in files_in(given, TOKENIZER).values())
         template = files_in(given, TEMPLATES) or (settings.is_file() and read_json(settings).get("chat_template"))
-        replaced = files_in(base, (*(TOKENIZER if vocabulary else ()), *(TEMPLATES if template else ())))
+        replaced = files_in(base, (*(TOKENIZER if has_vocabulary(given) else ()), *(TEMPLATES if template else ())))
         files = {name: path for name, path in files.items() if name not in replaced}
     return files | (files_in(given, patterns) if given else {})

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 import json
 import os
 import shutil
@@ -127,6 +128,7 @@ def _write_companions(stream: Stream, tokenizer: Any, folder: Path) -> None:
         if cause := origin.fetch_companions():
             stream.report.warn(f"only those files of {origin.name} that are in the cache are copied: {cause}")
         origin.check_files(given)
+        origin.check_vocabulary(given, getattr(stream.model.config.get_text_config(), "vocab_size", None))
     elif stream.model.name_or_path:
         stream.report.warn(
             f"{stream.model.name_or_path} is not found, so its other files and tensors are not in the export. "
@@ -136,18 +138,19 @@ def _write_companions(stream: Stream, tokenizer: Any, folder: Path) -> None:
         if path != folder / name:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
-    generation = copy.deepcopy(stream.model.generation_config) if stream.model.can_generate() else None
+    if not stream.model.can_generate():
+        return
+    generation = copy.deepcopy(stream.model.generation_config)
+    ends = [generation.eos_token_id]  # a tuning may have taught the model others
     if given and given != folder:
         if (given / "generation_config.json").is_file():
-            generation = transformers.GenerationConfig.from_dict(read_json(given / "generation_config.json"))
+            ends.append(read_json(given / "generation_config.json").get("eos_token_id"))
         has_own = (given / "tokenizer_config.json").is_file()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if has_own else None
-    if generation is None:
-        return
-    end, ends = getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id", None), generation.eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends or ())
-    if end is not None and end not in ends:  # a tuning that taught the model another end token
-        generation.eos_token_id = [*ends, end]
+    ends.append(getattr(getattr(tokenizer, "tokenizer", tokenizer), "eos_token_id", None))
+    own, *others = ([end] if isinstance(end, int) else list(end or ()) for end in ends)
+    if added := [end for end in dict.fromkeys(itertools.chain(*others)) if end not in own]:
+        generation.eos_token_id = own + added
     # Its `save_pretrained` refuses some settings that published models have.
     generation.to_json_file(folder / "generation_config.json")
 

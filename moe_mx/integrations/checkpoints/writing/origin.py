@@ -14,7 +14,7 @@ from torch import Tensor
 from moe_mx.integrations.checkpoints.schemes import Scheme
 from moe_mx.integrations.checkpoints.shards import INDEX, SINGLE, Shards, read_json
 from moe_mx.integrations.checkpoints.tensors import Stored, stored_tensors
-from moe_mx.integrations.checkpoints.writing.companions import ALL, FOR_INPUTS, companions, files_in
+from moe_mx.integrations.checkpoints.writing.companions import ALL, FOR_INPUTS, companions, files_in, has_vocabulary
 from moe_mx.kernels.operands import BLOCK, TILE
 
 
@@ -81,6 +81,15 @@ class Origin:
                     raise self._doubt(
                         rival, name, "Pass the tokenizer or processor that you trained with as tokenizer="
                     )
+
+    def check_vocabulary(self, given: Path | None, size: int | None) -> None:
+        """Raises if a model of `size` tokens would get the tokenizer that it had before it was resized."""
+        old = (self.config.get("text_config") or self.config).get("vocab_size", size)
+        if old != size and has_vocabulary(self.folder) and not has_vocabulary(given):
+            raise ValueError(
+                f"the model was resized from {old} to {size} tokens, so the tokenizer of {self.name} may lack some. "
+                "Pass the one that you trained with as tokenizer=, or for moe-mx export save it in the adapter's folder"
+            )
 
     def check_tensors(self, unloaded: Callable[["Origin"], list[str]]) -> None:
         """Raises if a rival holds a tensor beside the model that this checkpoint lacks, or has another value for."""

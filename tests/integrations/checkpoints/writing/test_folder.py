@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import moe_mx
 from tests.frozen.test_lora import lora, randomized
+from tests.helpers import assert_close
 from tests.integrations.checkpoints.published import FP8, block_fp8, model_of, publish_fp8, read, write
 from tests.integrations.checkpoints.writing.reading import command, config_of, plain, typical_error
 from tests.integrations.models import logits
@@ -100,17 +101,58 @@ def test_an_adapter_brings_its_tokens_its_template_and_its_end_token(tmp_path):
     model = randomized(peft.get_peft_model(model, lora(modules_to_save=["embed_tokens", "lm_head"])))
     model.save_pretrained(adapter)
     tokenizer_of(130, eos_token="w129", chat_template="new").save_pretrained(adapter)
-    transformers.GenerationConfig(eos_token_id=[0, 7]).save_pretrained(adapter)
+    transformers.GenerationConfig(eos_token_id=[0, 7], max_new_tokens=9).save_pretrained(adapter)
     assert command("--model", base, "--adapter", adapter, "--out", out) == 0
     tokenizer, served = transformers.AutoTokenizer.from_pretrained(out), plain(out)
     assert (len(tokenizer), tokenizer.chat_template) == (130, "new")
-    assert served.generation_config.eos_token_id == [0, 7, 129]
+    assert served.generation_config.eos_token_id == [0, 7, 129] and served.generation_config.max_new_tokens == 9
     assert typical_error(logits(served), logits(model)) < 0.02
 
     model = moe_mx.load_pretrained(base)
     moe_mx.export_pretrained(model, tmp_path / "given", tokenizer=tokenizer_of(eos_token="w5", chat_template="given"))
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "given").chat_template == "given"
     assert plain(tmp_path / "given").generation_config.eos_token_id == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (False, {"modules_to_save": ["lm_head"], "trainable_token_indices": [128, 129]}),  # TRL's, for a new template
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, {"trainable_token_indices": [128, 129]}),
+    ],
+)
+def test_new_tokens_leave_with_their_rows_and_never_with_the_old_tokenizer(tied, options, tmp_path, capsys):
+    base, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
+    model_of(hidden=64, intermediate=32, tie_word_embeddings=tied).save_pretrained(base)
+    tokenizer_of().save_pretrained(base)
+    (model := plain(base)).resize_token_embeddings(130, mean_resizing=False)
+    model = peft.get_peft_model(model, lora(**options)).eval()
+    for x in model.parameters():
+        x.data += 0.1 * torch.randn_like(x) * x.requires_grad
+    model.save_pretrained(adapter)
+    with pytest.raises(ValueError, match=r"resized from 128 to 130 tokens.*tokenizer="):
+        moe_mx.export_pretrained(model, out, merge=True)
+    assert command("--model", base, "--adapter", adapter, "--out", out) == 2
+    assert "resized from 128 to 130 tokens" in capsys.readouterr().err
+
+    tokenizer_of(130).save_pretrained(adapter)
+    assert command("--model", base, "--adapter", adapter, "--out", out) == 0
+    tokens = torch.arange(110, 130)[None]
+    assert typical_error(plain(out)(tokens).logits, model(tokens).logits) < 0.02
+    assert_close(plain(out).get_input_embeddings()(tokens[:, -2:]), model.get_input_embeddings()(tokens[:, -2:]), 0.01)
+    assert len(transformers.AutoTokenizer.from_pretrained(out)) == 130
+
+
+def test_a_tokenizers_folder_adds_its_end_tokens_to_the_models_own_generation_config(tmp_path):
+    tokenizer_of(eos_token="w5").save_pretrained(tmp_path / "given")
+    transformers.GenerationConfig(eos_token_id=7).save_pretrained(tmp_path / "given")
+    model = model_of(hidden=64, intermediate=32)
+    model.generation_config.update(do_sample=True, temperature=0.3, eos_token_id=9)
+    moe_mx.export_pretrained(model, tmp_path / "out", tokenizer=tmp_path / "given")
+    served = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (served.temperature, served.eos_token_id) == (0.3, [9, 7, 5])
 
 
 def test_quantized_tensors_that_the_model_lacks_are_kept_as_floats_but_layers_that_it_dropped_are_not(tmp_path):
