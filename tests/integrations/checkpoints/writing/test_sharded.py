@@ -78,7 +78,7 @@ def every_layout(folder):
     moe_mx.convert(whole)
     model = sharded(whole, layout, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     logits(model)  # which leaves the outermost parameters gathered, in bfloat16
-    assert_exports_alike(model, whole, folder / "gpt-oss", None)
+    assert_exports_alike(model, whole, folder / "gpt-oss", "e2m1")
 
     whole = model_of()
     moe_mx.convert(whole, moe_mx.Config("shared"))
