@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,22 +32,33 @@ def sync_with_trl(trainer: Any, format: "ExportFormat") -> None:
     if not hasattr(generation, SOURCE):
         raise RuntimeError("this version of TRL syncs weights in a way that moe_mx does not know: install trl==1.20.0")
 
-    def pairs() -> Any:
-        return export_tensors(generation.model, format, merge=True)
-
-    pairs()  # which checks the arguments and the model
+    export_tensors(generation.model, format, merge=True)  # which checks the arguments and the model
+    tied, served = getattr(generation.model.config, "tie_word_embeddings", False), {}
     if generation.mode == "colocate":
-        _check_server(generation.model.name_or_path, None, format)
+        served = _check_server(generation.model.name_or_path, None, format)
     elif generation.accelerator.is_main_process:  # which alone has a client
-        served = generation.vllm_client.get_server_info()["model_config"]
-        _check_server(served["model"], served["quantization"] is not None, format)
+        info = generation.vllm_client.get_server_info()["model_config"]
+        served = _check_server(info["model"], info["quantization"] is not None, format)
+    else:
+        tied = False
+
+    def pairs() -> Iterator[tuple[str, torch.Tensor]]:
+        for key, x in export_tensors(generation.model, format, merge=True):
+            if key.endswith("lm_head.weight") and tied and served.get("tie_word_embeddings", True):
+                raise ValueError(
+                    "an adapter has set the head apart from the embeddings, but the server ties them and would pass "
+                    "over it: leave the embeddings out of the LoraConfig's target_modules"
+                )
+            yield key, x
+
     vars(generation).update({SOURCE: pairs, RECORD: None})
 
 
-def _check_server(source: str, quantized: bool | None, format: str) -> None:
+def _check_server(source: str, quantized: bool | None, format: str) -> dict[str, Any]:
     """vLLM would cast floats to the codes of a quantized layer, and the reverse, without a word.
 
     source: the server's checkpoint, which may be on another machine. quantized: what the server says, if it is asked.
+    Returns that checkpoint's config, if it is on this machine.
     """
     from moe_mx.integrations.checkpoints.writing.origin import Origin
 
@@ -57,6 +69,7 @@ def _check_server(source: str, quantized: bool | None, format: str) -> None:
             f"export_pretrained(model, folder, {format!r}, merge=True) and start it on that folder. In colocate mode, "
             "set model.name_or_path to the folder before you make the trainer"
         )
+    return origin.config if origin else {}
 
 
 def guard(model: nn.Module) -> None:

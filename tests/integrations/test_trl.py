@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 
 import moe_mx
 from tests.frozen.test_lora import lora
@@ -108,6 +108,21 @@ def test_a_converted_server_is_about_as_near_to_the_trainer_as_float32_is(rate, 
     assert len(seen) == 3 and seen[0][0] == 0  # adapters of zeros
     assert all(served <= most * rounding < 0.15 for served, rounding, _ in seen)
     assert not modules or all(stale > 3 * served for served, _, stale in seen[1:])
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "v_proj"])
+def test_a_server_that_ties_the_head_is_never_sent_one_of_its_own(target, tmp_path, monkeypatch):
+    moe_mx.convert(model := model_of(tie_word_embeddings=True))
+    model, server, sent = get_peft_model(model, LoraConfig(target_modules=[target])), Server(), []
+    server.reset_prefix_cache = lambda: sent.append(server.received["model.layers.0.self_attn.v_proj.weight"])
+    moe_mx.sync_with_trl(trainer := trainer_of(model, server, "server", tmp_path, monkeypatch), "bf16")
+    if target == "v_proj":
+        trainer.train()
+        assert not torch.equal(sent[0], sent[-1])
+    else:
+        with pytest.raises(ValueError, match="set the head apart"):
+            trainer.train()
+    assert "lm_head.weight" not in server.received
 
 
 @pytest.mark.parametrize("imported", ["before", "after"])
