@@ -28,7 +28,7 @@ Lengths = Callable[..., tuple[Sequence[int], Sequence[int]]]
 CLASS_BITS = 5  # of a count that its class keeps: 16 classes to each doubling, which waste under a sixteenth
 MOST_PLANS = 1024
 # A larger pass outlasts its Python, and peaks lower when it allocates as it goes.
-MOST_SCRATCH, MOST_TOKEN_BYTES = 1 << 30, 1 << 28
+MOST_SCRATCH, MOST_TOKEN_BYTES = 1 << 30, 1 << 29
 ALIGNMENT = 1024
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
