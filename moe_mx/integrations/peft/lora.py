@@ -5,11 +5,9 @@ small update away, and its gradient would be a full wgrad. This one hands the ex
 and so the adapter's files, are PEFT's. Importing this module patches PEFT to use it, for our experts alone.
 """
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,8 +17,8 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_mx.formats.weight import LowRank
-from moe_mx.integrations.converter import is_ours, is_transposed, set_class, set_quantizing
+from moe_mx.integrations.converter import is_ours, set_class, set_quantizing
+from moe_mx.integrations.peft.factors import active_adapters, factors, find_orientation
 from moe_mx.nn.frozen import PROJECTIONS, Casts, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
 from moe_mx.nn.stored import UPDATES
 from moe_mx.torch_internals import is_plain
@@ -62,49 +60,6 @@ def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
     before = {name: x for name, x in vars(experts).items() if name in ("config", "moe_mx_config")}
     InterfaceConverter().exclude(experts)
     return before
-
-
-def active_adapters(wrapper: Any) -> list[str]:
-    """Those whose update is not in the weights, and is to be added to them."""
-    if wrapper.disable_adapters or wrapper.merged:
-        return []
-    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-
-
-def _by_expert(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
-    a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)) * wrapper.scaling[name]
-    return a, wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 1, 0)
-
-
-def _find_orientation(wrapper: Any) -> None:
-    """Whether PEFT adds B A to the parameter, or its transpose. Its update for a pair of tiny factors shows which."""
-    tiny, experts = copy.copy(wrapper), wrapper.num_experts
-    a, b = (torch.arange(2.0 * experts * width, device="cpu") % 7 for width in (3, 5))
-    vars(tiny).update(
-        lora_A={"": SimpleNamespace(weight=a.view(-1, 3))},
-        lora_B={"": SimpleNamespace(weight=b.view(5, -1))},
-        scaling={"": 2.0},
-        get_param=lambda: a,
-    )
-    (rows, columns), theirs = _by_expert(tiny, ""), tiny.get_delta_weight("").squeeze(0).tolist()
-    ours = (columns.mT @ rows).squeeze(0)
-    if theirs not in (ours.tolist(), ours.mT.tolist()):
-        raise NotImplementedError("this PEFT lays out the LoRA factors of experts in a new way: upgrade moe_mx")
-    wrapper.moe_mx_adds_ba = theirs == ours.tolist()
-
-
-def factors(wrapper: Any, names: list[str], dtype: torch.dtype) -> LowRank:
-    """Several adapters are one, of the sum of their ranks."""
-    pairs = []
-    if not hasattr(wrapper, "moe_mx_adds_ba"):
-        _find_orientation(wrapper)
-    out_by_in = wrapper.moe_mx_adds_ba != is_transposed(wrapper.get_base_layer())
-    for name in names:
-        a, b = _by_expert(wrapper, name)
-        # Both are [E, rank, width], so that a kernel reads either along its rows.
-        pairs.append([x.to(dtype, memory_format=torch.contiguous_format).contiguous() for x in (a, b)])
-    a, b = pairs[0] if len(pairs) == 1 else (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
-    return LowRank(a, b.mT) if out_by_in else LowRank(b, a.mT)
 
 
 def why_own_route(wrapper: Any) -> str | None:
@@ -197,7 +152,7 @@ def take_over(model: nn.Module) -> list[Any]:
     for wrapper in found:
         if type(wrapper) is StockWrapper:
             set_class(wrapper, ParamWrapper)
-            _find_orientation(wrapper)
+            find_orientation(wrapper)
     return found
 
 
@@ -208,7 +163,7 @@ def _init_wrapper(self: Any, base_layer: Any, *args: Any, **kwargs: Any) -> None
         self.__class__ = ParamWrapper
     _stock_init(self, base_layer, *args, **kwargs)
     if isinstance(self, ParamWrapper):
-        _find_orientation(self)
+        find_orientation(self)
 
 
 def _init_trained_copy(self: Any, module_to_save: Any, *args: Any, **kwargs: Any) -> None:

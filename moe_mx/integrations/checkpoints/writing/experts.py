@@ -13,6 +13,7 @@ from moe_mx.formats.weight import LowRank
 from moe_mx.integrations.checkpoints.writing.gathering import whole
 from moe_mx.integrations.checkpoints.writing.unwrapping import Layer, whole_copy
 from moe_mx.integrations.converter import is_transposed, runs_in_mxfp8
+from moe_mx.integrations.peft.factors import active_adapters, factors
 from moe_mx.integrations.quantizing import config_of
 from moe_mx.nn.frozen import Frozen, frozen_of, projections
 from moe_mx.parallel.checkpoint.pieces import held, plain_tensors
@@ -91,10 +92,8 @@ class Projection:
     def update(self) -> LowRank | None:
         """That of the active adapters, in float32 and in the shape that `read` gives."""
         for wrapper in (wrapper for wrapper in self.layer.wrappers if wrapper.parameter_name == self.name):
-            from moe_mx.integrations.peft import lora
-
-            if adapters := lora.active_adapters(wrapper):
-                a, b = lora.factors(whole_copy(wrapper, wrapper.base_layer), adapters, torch.float32)
+            if adapters := active_adapters(wrapper):
+                a, b = factors(whole_copy(wrapper, wrapper.base_layer), adapters, torch.float32)
                 if not (a.isfinite().all() & b.isfinite().all()):
                     raise ValueError(f"the adapter of {self.key} holds NaN or Inf, so it cannot be merged")
                 if self.transposed != is_transposed(self.layer.module):  # `factors` took [in, out] for [out, in]
@@ -116,9 +115,7 @@ def other_tensors(layer: Layer) -> dict[str, Tensor]:
         if name.removesuffix("_scales") not in projections(layer.module)
     }
     for wrapper in (wrapper for wrapper in layer.pending() if wrapper.parameter_name in own):
-        from moe_mx.integrations.peft import lora
-
-        for adapter in lora.active_adapters(wrapper):
+        for adapter in active_adapters(wrapper):
             delta = whole_copy(wrapper, wrapper.base_layer).get_delta_weight(adapter)
             own[wrapper.parameter_name] = own[wrapper.parameter_name] + delta
     return {layer.key(name): x for name, x in own.items()}
