@@ -311,6 +311,17 @@ def test_a_module_sees_its_casts_and_the_uses_of_its_state():
     assert seen == [0, 0, 0, 1]
 
 
+def test_a_callback_follows_each_load_of_dcp(one_rank, monkeypatch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    monkeypatch.setattr(dcp.state_dict_loader, "_load_state_dict", dcp.state_dict_loader._load_state_dict)
+    seen = []
+    internals.after_dcp_loads(lambda state: seen.append(state["x"].item()))
+    dcp.save({"x": torch.ones(1)}, checkpoint_id=tmp_path)
+    dcp.load({"x": torch.zeros(1)}, checkpoint_id=tmp_path)
+    assert seen == [1]
+
+
 def test_wrappers_and_shards_are_read(one_rank):
     from torch.distributed.tensor import Shard, distribute_tensor
 

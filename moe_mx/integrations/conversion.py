@@ -14,6 +14,7 @@ from moe_mx.integrations.converter import Converter, runs_in_mxfp8
 from moe_mx.integrations.linears import LinearConverter
 from moe_mx.integrations.peft import adoption
 from moe_mx.integrations.watching import watch
+from moe_mx.nn.dcp import guard_dcp
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import describe, is_frozen
 from moe_mx.torch_internals import remove_hooks
@@ -100,6 +101,7 @@ def _decide(filter: Filter | None, name: str, module: nn.Module, config: Config)
 
 def set_hooks(model: nn.Module) -> None:
     """On the modules that run in MXFP8, and on no others."""
+    guard_dcp()
     for module in model.modules():
         changed = any(
             cls.__module__.startswith(__package__) for cls in type(module).__mro__ if "Converted" in cls.__name__

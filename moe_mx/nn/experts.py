@@ -13,6 +13,7 @@ from moe_mx.config import Config, config_to_hold
 from moe_mx.formats.weight import Weight
 from moe_mx.functional.mlp import MLP, expert_mlp
 from moe_mx.kernels.activations import NAMED, Activation
+from moe_mx.nn.dcp import guard_dcp
 from moe_mx.nn.stored import config_for, weight_of
 
 # What integrations must do before another library wraps the parameters of an `Experts`.
@@ -100,6 +101,7 @@ class Experts(nn.Module):
         for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype)))
         self.reset_parameters()
+        guard_dcp()
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)

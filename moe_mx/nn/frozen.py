@@ -9,6 +9,7 @@ module's tensors, and the remainders beside them.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from moe_mx.formats.gathered import local
 from moe_mx.formats.trainable import REMAINDER, TrainableCodes, spread_like, stored_form
 from moe_mx.formats.weight import LowRank
 from moe_mx.kernels.operands import TILE, round_up
+from moe_mx.nn.dcp import guard_dcp, when_loaded
 from moe_mx.torch_internals import SeesCastsAndState, allow_integer_parameters, parameters_in
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -212,6 +214,9 @@ def _after_saving(module: Any, state: dict[str, Tensor], prefix: str, _: object)
     for name in projections(module):
         if (given := state.get(prefix + name)) is not None and given is not getattr(module, name):
             state |= stored_form(prefix + name, given)
+            if is_frozen(module) and module.moe_mx_frozen.format == "e2m1":
+                when_loaded[given] = functools.partial(_after_loading, module, None)
+    guard_dcp(imports=True)
 
 
 def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: list[str]) -> None:
