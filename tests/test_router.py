@@ -173,6 +173,44 @@ def test_each_pass_trains_on_its_losses_once(added):
     assert_close(*(torch.autograd.grad(each, layer.router.weight)[0] for each in (loss, expected)), 1e-4)
 
 
+@pytest.mark.parametrize("way", [*WAYS, "aot_eager with the loss", "inductor with the loss"])
+@pytest.mark.parametrize("order", ["pass, add, pass, add", "pass, pass, add, add", "pass, add, add"])
+def test_results_of_unequal_weights_give_each_pass_its_own_or_raise(way, order):
+    layer, batches = moe_mx.MoE(64, 8, 4, 2, **LOSSES), torch.randn(2, 30, 64, requires_grad=True)
+    forward = WAYS.get(way, WAYS["eager"])(layer)
+
+    def loss_of(batches, shares):
+        losses = (0 * forward(x).sum() for x in (batches[:1] if order == "pass, add, add" else batches))
+        losses = {"pass, pass, add, add": list, "pass, add, add": lambda one: 2 * list(one)}.get(order, iter)(losses)
+        return sum(shares[i] * moe_mx.add_router_losses(loss, layer) for i, loss in enumerate(losses))
+
+    loss_of = loss_of if way in WAYS else compiled(loss_of, way.split()[0])
+    for shares in torch.tensor([[1, 0.25], [0.5, 0.5]]):
+        layer.zero_grad()
+        if shares[0] != shares[1] and order != "pass, add, pass, add":
+            with pytest.raises(RuntimeError, match="results of add_router_losses with different weights"):
+                loss_of(batches, shares).backward()
+            continue
+        loss_of(batches, shares).backward()
+        passes = range(order.count("pass"))
+        expected = sum(shares[i] * weighted(plain_losses(layer, [batches[i]])) for i in passes)
+        assert_close(layer.router.weight.grad, torch.autograd.grad(expected, layer.router.weight)[0], 1e-4)
+
+
+@pytest.mark.parametrize("way", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_two_models_have_their_own_weights_in_one_loss(way):
+    layers, x, shares = [moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)], torch.randn(30, 64), (1, 0.25)
+
+    def loss_of(x):
+        losses = [0 * layer(x).sum() for layer in layers]
+        return sum(share * moe_mx.add_router_losses(losses[i], layers[i]) for i, share in enumerate(shares))
+
+    way(loss_of)(x).backward()
+    for share, layer in zip(shares, layers, strict=True):
+        (expected,) = torch.autograd.grad(share * weighted(plain_losses(layer, [x])), layer.router.weight)
+        assert_close(layer.router.weight.grad, expected, 1e-4)
+
+
 def test_each_layers_losses_must_be_added_or_given_a_factor():
     model = nn.Sequential(*(moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)))
     x, weight = torch.randn(30, 64), model[0].router.weight

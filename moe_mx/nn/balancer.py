@@ -1,5 +1,6 @@
 """Keeping the experts' loads even: the state that it takes, and how that survives what is done to a module."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
@@ -15,6 +16,8 @@ from moe_mx.torch_internals import SeesCastsAndState
 
 # The buffers that no checkpoint holds.
 TRANSIENT = ("load", "latest_losses", "loss_factor")
+# Unlike ids, these are the same in each run, so that a compiled graph which holds one is found in torch's cache.
+_numbers = itertools.count(1)
 
 
 class Pool(Protocol):
@@ -68,7 +71,7 @@ class Balancer(SeesCastsAndState):
         check_rate("balance_rate", balance_rate)
         check_rate("sequence_loss_rate", sequence_loss_rate)
         check_rate("z_loss_rate", z_loss_rate)
-        self.num_experts, self.top_k = num_experts, top_k
+        self.num_experts, self.top_k, self.number = num_experts, top_k, next(_numbers)
         self.balance, self.balance_rate, self.balance_over = balance, balance_rate, balance_over
         self.sequence_loss_rate, self.z_loss_rate = sequence_loss_rate, z_loss_rate
         self.restart(device)
@@ -194,7 +197,7 @@ class Balancer(SeesCastsAndState):
             self.restart(assigned[0].device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"number": next(_numbers)})
         if not hasattr(self, "loss_factor"):
             load = self.load
             self.restart(load.device)
@@ -230,8 +233,8 @@ def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     """`loss` plus the auxiliary losses of each `MoE` in `model`, from its latest forward pass in training mode.
 
     Their gradients then follow whatever is done to the result, such as a division by the number of micro-batches or
-    a `GradScaler`'s scaling. Each forward pass that backward runs through gets them, once. A backward pass that reaches
-    losses which were not added raises.
+    a `GradScaler`'s scaling. Each forward pass that backward runs through gets them once, with the weight of the first
+    result after it. Backward raises if they were not added, or if results with no pass between them differ in weight.
     """
     checks.check_tensor("loss", loss, None, (*checks.FLOATS, torch.float64))
     if loss.numel() != 1:
@@ -240,4 +243,5 @@ def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     if not found:
         return loss
     total = torch.stack([each.latest_losses[0].to(loss.device) for each in found]).sum(dtype=torch.float32)
-    return ShareFactor.apply(loss + total, *(each.loss_factor for each in found))
+    keys = [-each.number if torch.compiler.is_compiling() else None for each in found]
+    return ShareFactor.apply(loss + total, keys, *(each.loss_factor for each in found))

@@ -4,9 +4,8 @@ The factor on the auxiliary losses reaches a layer through a tensor that is writ
 under any checkpointing and in CUDA graphs. That tensor holds float32 bits as int32, which no wrapper casts.
 """
 
-import functools
 import weakref
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,17 +15,31 @@ from moe_mx.library import define
 from moe_mx.nn.router_losses import count_slots
 from moe_mx.torch_internals import after_backward
 
-# The addresses of the factors that the running backward passes have written. None stands for all: in a compiled graph,
-# the write may go to a copy. An entry lives only as long as its pass holds the callback, so a failed pass leaves none.
-_written: weakref.WeakValueDictionary[int | None, Callable[[], object]] = weakref.WeakValueDictionary()
+
+@dataclass
+class _Write:
+    """A backward pass's latest write to a factor."""
+
+    key: int
+    overwrote: bool  # another value, which no forward pass's losses had taken
+    taken: bool = False
+
+    def forget(self) -> None:
+        _writes.pop(self.key, None)
 
 
-def _write_factor(factor: Tensor, value: Tensor, compiled: bool) -> None:
-    # A compiled forward pass has saved `factor`, and would refuse a new version of it.
-    factor.data.view(torch.float32).copy_(value)
-    address = None if compiled else factor.data_ptr()
-    _written[address] = forget = functools.partial(_written.pop, address, None)
-    after_backward(forget)
+# By the factor's address. In a compiled graph the write may go to a copy, so there the key is minus its layer's number,
+# and stands for any address. An entry lives only as long as its pass holds the callback, so a failed pass leaves none.
+_writes: weakref.WeakValueDictionary[int, _Write] = weakref.WeakValueDictionary()
+
+
+def _write_factor(factor: Tensor, value: Tensor, compiled_key: int | None) -> None:
+    key, bits = compiled_key or factor.data_ptr(), value.float().view(torch.int32)
+    last = _writes.get(key)
+    overwrote = last is not None and not last.taken and (last.overwrote or not torch.equal(factor, bits))
+    factor.data.copy_(bits)  # a compiled forward pass has saved `factor`, and would refuse a new version of it
+    _writes[key] = write = _Write(key, overwrote)
+    after_backward(write.forget)
 
 
 # These two take `after`, a gradient that they do not read, so that no compiler moves them into the forward pass.
@@ -35,12 +48,22 @@ def _add_load(load: Tensor, index: Tensor, after: Tensor) -> None:
 
 
 def _read_factor(factor: Tensor, after: Tensor, is_set: bool) -> Tensor:
-    if not (is_set or factor.data_ptr() in _written or None in _written):
+    own = _writes.get(factor.data_ptr())
+    writes = [own] if own else [write for write in _writes.values() if write.key < 0]
+    if not (is_set or writes):
         raise RuntimeError(
             "backward has reached the router losses of a moe_mx.MoE, but they were not added to the loss, so their "
             "gradients cannot follow its scaling. Write loss = moe_mx.add_router_losses(loss, model) before you scale "
             "it. Where there is no loss, as in a pipeline stage, call moe_mx.set_router_loss_factor(model, factor)."
         )
+    for write in writes:
+        if write.overwrote:
+            raise RuntimeError(
+                "this loss holds results of add_router_losses with different weights, and backward cannot tell which "
+                "forward pass of a moe_mx.MoE each belongs to. Call it after each forward pass and before the next, "
+                "or once, on the weighted sum."
+            )
+        write.taken = True
     return factor.view(torch.float32).clone()
 
 
@@ -95,12 +118,12 @@ class ShareFactor(torch.autograd.Function):
     """Passes a model's loss through. Its gradient, which is the first of the pass, becomes each layer's factor."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, *factors: Tensor) -> Tensor:
-        ctx.factors, ctx.compiled = factors, torch.compiler.is_compiling()
+    def forward(ctx: Any, loss: Tensor, keys: list[int | None], *factors: Tensor) -> Tensor:
+        ctx.keys, ctx.factors = keys, factors
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for factor in ctx.factors:
-            write_factor_op(factor, grad.reshape(()).to(factor.device), ctx.compiled)
-        return grad, *(None for _ in ctx.factors)
+        for key, factor in zip(ctx.keys, ctx.factors, strict=True):
+            write_factor_op(factor, grad.reshape(()).to(factor.device), key)
+        return grad, None, *(None for _ in ctx.factors)
