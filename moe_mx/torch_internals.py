@@ -242,14 +242,15 @@ def group_named(name: str) -> Any:
 
 def after_dcp_loads(callback: Callable[[dict[str, Any]], object]) -> None:
     """From now on it gets each `state_dict` that `dcp.load` has filled on all ranks."""
-    loader: Any = torch.distributed.checkpoint.state_dict_loader
+    from torch.distributed.checkpoint import state_dict_loader as loader
+
     load = loader._load_state_dict
 
     def load_and_call(state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         load(state_dict, *args, **kwargs)
         callback(state_dict)
 
-    loader._load_state_dict = load_and_call
+    vars(loader)["_load_state_dict"] = load_and_call
 
 
 # FSDP2.

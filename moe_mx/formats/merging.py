@@ -46,3 +46,13 @@ def stochastic_bfloat16(x: Tensor, noise: torch.Generator) -> Tensor:
     """float32 values, each rounded to one of its two neighbours so that the mean is exact."""
     below = torch.randint(1 << 16, x.shape, generator=noise, device=x.device, dtype=torch.int32)
     return ((x.view(torch.int32) + below) & -(1 << 16)).view(torch.float32).bfloat16()
+
+
+NEAR_CODES = 0.18  # steps. Floats that never were codes are a quarter of a step from one, on average.
+
+
+def steps_from_codes(w: Tensor, format: str) -> float:
+    """How far floats lie from the format's nearest values under any power of two, on average."""
+    w = w.float().abs()
+    steps = w.frexp().mantissa * (2 << FORMATS[format].mantissa_bits)
+    return (steps - steps.round()).abs()[w > w.mean()].mean().item()  # an update moves the small weights by many steps

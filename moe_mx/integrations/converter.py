@@ -6,9 +6,10 @@ from types import MethodType
 from torch import nn
 
 from moe_mx import checks
-from moe_mx.config import Config, Unquantized
+from moe_mx.config import DEFAULT, Config, Unquantized
 from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import is_frozen
+from moe_mx.nn.linear import Linear
 
 
 class Converter(ABC):
@@ -60,12 +61,24 @@ def is_ours(module: nn.Module) -> bool:
     return isinstance(module, Experts) or runs_in_mxfp8(module)
 
 
+def _config_name(module: nn.Module) -> str:
+    return "config" if isinstance(module, Experts | Linear) else "moe_mx_config"
+
+
+def config_of(module: nn.Module) -> Config:
+    """The one that it quantizes with, also while it does not."""
+    config = getattr(module, _config_name(module), DEFAULT)
+    return config.before if isinstance(config, Unquantized) else config
+
+
+def is_quantizing(module: nn.Module) -> bool:
+    return not isinstance(getattr(module, _config_name(module), None), Unquantized)
+
+
 def set_quantizing(module: nn.Module, on: bool) -> None:
-    """Of experts that have no unquantized forward of their own to go back to."""
-    name = "config" if isinstance(module, Experts) else "moe_mx_config"
-    if config := vars(module).get(name):
-        config = config.before if isinstance(config, Unquantized) else config
-        vars(module)[name] = config if on else Unquantized(before=config)
+    """Of modules that have no unquantized forward of their own to go back to."""
+    if (name := _config_name(module)) in vars(module):
+        vars(module)[name] = config_of(module) if on else Unquantized(before=config_of(module))
 
 
 def dtype_obstacle(module: nn.Module) -> str | None:

@@ -6,20 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import DEFAULT, Config, Unquantized
 from moe_mx.formats.codes import REGIONS, Codes, Format
 from moe_mx.integrations import conversion
 from moe_mx.integrations.checkpoints import saved
-from moe_mx.integrations.converter import is_ours, is_transposed, runs_in_mxfp8, set_quantizing
+from moe_mx.integrations.converter import config_of, is_ours, is_transposed, runs_in_mxfp8, set_quantizing
 from moe_mx.integrations.peft import adoption
 from moe_mx.kernels.operands import BLOCK
-from moe_mx.nn.experts import Experts
 from moe_mx.nn.frozen import Frozen, codes_of, describe, freeze, frozen_of, make_trainable, parameters_of, projections
-
-
-def config_of(module: nn.Module) -> Config:
-    config = module.config if isinstance(module, Experts) else getattr(module, "moe_mx_config", DEFAULT)
-    return config.before if isinstance(config, Unquantized) else config
 
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:

@@ -31,7 +31,7 @@ def _patch() -> None:
     def create_local_plan(self: Any) -> Any:
         made = plan(self)
         for key, own in self.state_dict.items():
-            saved = getattr(self.metadata.state_dict_metadata.get(key), "properties", None)
+            saved: Any = getattr(self.metadata.state_dict_metadata.get(key), "properties", None)
             dtypes = {saved.dtype, own.dtype} if saved and key.endswith(ENDS) else set()
             if len(dtypes) > 1 and not all(dtype.is_floating_point for dtype in dtypes):
                 raise ValueError(

@@ -1,11 +1,15 @@
 """The dense layer."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from moe_mx import checks
-from moe_mx.config import Config, config_to_hold
+from moe_mx.config import Config, Unquantized, config_to_hold
 from moe_mx.functional.linear import linear
+from moe_mx.nn.experts import before_wrapping
 
 
 class Linear(nn.Linear):
@@ -27,7 +31,15 @@ class Linear(nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.config = config_to_hold(config)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """PEFT asks for these before it wraps one."""
+        for prepare in () if torch.compiler.is_compiling() else before_wrapping:
+            prepare()
+        return super().named_modules(*args, **kwargs)
+
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(self.config, Unquantized):
+            return super().forward(input)
         return linear(input, self.weight, self.bias, config=self.config)
 
     def extra_repr(self) -> str:

@@ -1,11 +1,12 @@
 """PEFT's LoRA as a low-rank path beside the experts' weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from peft.tuners.lora import ParamWrapper
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -325,10 +326,51 @@ def test_a_merged_layer_runs_unquantized_and_trains_another_adapter(device):
         assert_close(actual, wanted, 5e-3)
 
 
+@pytest.mark.parametrize("kind", ["converted", "converted last", "ours"])
+@pytest.mark.parametrize("tuner", [LoraConfig, partial(LoraConfig, use_dora=True), IA3Config])
+def test_no_pass_rounds_away_what_is_merged_into_a_dense_layer(kind, tuner):
+    plain, x = torch.nn.Sequential(torch.nn.Linear(256, 128)), torch.randn(64, 256)
+    plain[0].weight.data.copy_(oracle.ROUNDED["e4m3"](plain[0].weight[None])[0])
+    model = torch.nn.Sequential(moe_mx.Linear(256, 128)) if kind == "ours" else copy.deepcopy(plain)
+    model.load_state_dict(plain.state_dict())
+    if kind == "converted":
+        moe_mx.convert(model, linears="*")
+    options = {"feedforward_modules": []} if tuner is IA3Config else {}
+    plain, model = (get_peft_model(each, tuner(target_modules=["0"], **options)) for each in (plain, model))
+    if kind == "converted last":
+        moe_mx.convert(model, linears="*")
+    for parameter in (parameter for parameter in plain.parameters() if parameter.requires_grad):
+        parameter.data += 1e-3 * torch.randn_like(parameter)
+    model.load_state_dict(plain.state_dict())
+    unmerged = model(x)
+    for _ in range(2):
+        model.merge_adapter()
+        assert_close(model(x), plain(x), 1e-5)
+        model.unmerge_adapter()
+        assert error(model(x), unmerged) < 0.1 * error(unmerged, plain(x))
+    assert_close(model.merge_and_unload()(x), plain(x), 1e-5)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_unmerging_a_second_adapter_keeps_the_first(dense):
+    model = model_of("llama4", 64, 96)
+    for w in (w.data for w in model.parameters() if w.ndim > 1):
+        w.copy_((w * 256).to(torch.float8_e4m3fn).float() / 256)
+    moe_mx.convert(model, linears="*.q_proj")
+    config = LoraConfig(target_modules=["q_proj"]) if dense else lora()
+    model = randomized(get_peft_model(model, copy.deepcopy(config)), 1e-4).merge_and_unload()
+    expected, model = logits(model), get_peft_model(model, config)
+    model.merge_adapter(), model.unmerge_adapter()
+    assert torch.equal(logits(model.unload()), expected)
+
+
 def test_floats_that_lie_between_codes_stay_in_mxfp8_when_merged():
     model = model_of().bfloat16()
-    moe_mx.convert(model)
-    assert quantized_layers(randomized(get_peft_model(model, lora())).merge_and_unload()) == [True, True]
+    moe_mx.convert(model, linears="*.q_proj")
+    merged = randomized(get_peft_model(model, lora(modules=["q_proj"]))).merge_and_unload()
+    assert (
+        quantized_layers(merged) == [True, True] and merged.model.layers[0].self_attn.q_proj.config == moe_mx.Config()
+    )
 
 
 def test_choosing_the_implementation_by_name_takes_over_the_adapters():

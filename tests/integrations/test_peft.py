@@ -77,3 +77,14 @@ assert layer.experts.lora_B.default.weight.grad.any() and not torch.nn.modules.m
 print("trained")
 """
     assert "trained" in python("-c", program).stdout
+
+
+def test_a_merge_into_a_dense_layer_is_noticed_if_peft_is_imported_last():
+    program = """
+import torch, moe_mx
+model = torch.nn.Sequential(moe_mx.Linear(64, 64))
+model[0].weight.data.copy_(torch.randn(64, 64).to(torch.float8_e4m3fn))
+import peft
+print(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).merge_and_unload())
+"""
+    assert "config=unquantized" in python("-c", program).stdout

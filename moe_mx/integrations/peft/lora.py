@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_mx.integrations.converter import is_ours, set_class, set_quantizing
+from moe_mx.integrations.peft.dense import would_round
 from moe_mx.integrations.peft.factors import active_adapters, factors, find_orientation
 from moe_mx.nn.frozen import PROJECTIONS, Casts, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
 from moe_mx.nn.stored import UPDATES
-from moe_mx.torch_internals import is_plain
 
 
 @dataclass
@@ -41,13 +41,6 @@ class Unmerged:
             freeze(module, self.frozen, self.parameters)
         vars(module).update(self.conversion or {})
         set_quantizing(module, True)
-
-
-def _on_codes(w: Tensor) -> bool:
-    """Whether floats were dequantized. Others have e4m3's short mantissa one time in 16, and round without bias."""
-    rows: Any = w.detach()[:, :16]
-    rows = rows.full_tensor() if hasattr(rows, "device_mesh") else rows
-    return is_plain(rows) and bool((rows.bfloat16().view(torch.int16) & 0xF == 0).float().mean() > 0.5)
 
 
 def _run_unquantized(experts: nn.Module) -> dict[str, Any] | None:
@@ -120,7 +113,7 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
             pairs = {name: (getattr(experts, name), getattr(experts, f"{name}_scales")) for name in frozen.shapes}
             thaw(experts)
             experts.moe_mx_unmerged = Unmerged(frozen, pairs, conversion=_run_unquantized(experts))
-        elif merges and is_ours(experts) and "moe_mx_unmerged" not in vars(experts) and _on_codes(self.get_param()):
+        elif merges and is_ours(experts) and would_round(experts, self.get_param()):
             experts.moe_mx_unmerged = Unmerged(None, {}, conversion=_run_unquantized(experts))
         super().merge(safe_merge, adapter_names)
         if self.merged and self.parameter_name in PROJECTIONS and hasattr(experts, "moe_mx_unmerged"):

@@ -12,9 +12,8 @@ from moe_mx.formats.codes import VALUES_AT_ONCE, Codes
 from moe_mx.formats.weight import LowRank
 from moe_mx.integrations.checkpoints.writing.gathering import whole
 from moe_mx.integrations.checkpoints.writing.unwrapping import Layer, whole_copy
-from moe_mx.integrations.converter import is_transposed, runs_in_mxfp8
+from moe_mx.integrations.converter import config_of, is_transposed, runs_in_mxfp8
 from moe_mx.integrations.peft.factors import active_adapters, factors
-from moe_mx.integrations.quantizing import config_of
 from moe_mx.nn.frozen import Frozen, frozen_of, projections
 from moe_mx.parallel.checkpoint.pieces import held, plain_tensors
 from moe_mx.torch_internals import own_state

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from moe_mx.config import encode, resolve
 from moe_mx.formats.codes import Codes
-from moe_mx.formats.merging import merged, stochastic_bfloat16
+from moe_mx.formats.merging import NEAR_CODES, merged, steps_from_codes, stochastic_bfloat16
 from moe_mx.integrations.checkpoints.writing.experts import Projection
 from moe_mx.kernels import ops
-from moe_mx.kernels.formats import FORMATS
 from moe_mx.kernels.operands import BLOCK, TILE, Region
 
 # Codes [experts, out, in] with their scales, or bfloat16 values with None. Either may have the padding of the module.
@@ -136,17 +135,14 @@ def _with_update(
 def tuned_from_codes(projections: Iterable[Projection], format: str) -> bool:
     """Whether floats lie close to the format's codes but not on them, as after a small tuning of a quantized model.
 
-    Rounding those to nearest gives the old codes back. Other floats are a quarter of a step from a code, on average.
+    Rounding those to nearest gives the old codes back.
     """
-    distances = []
     for projection in projections:
         samples = []
         for experts in projection.runs():
             w = projection.read(experts)
             assert isinstance(w, Tensor)
-            samples.append(w[:, :16, :256].to(torch.float32, copy=True))
-        w = torch.cat(samples).abs()
-        steps = w.frexp().mantissa * (2 << FORMATS["e2m1" if format == "e2m1" else "e4m3"].mantissa_bits)
-        large = w > w.mean()  # an update moves the small weights by many steps
-        distances.append(((steps - steps.round()).abs() * large).sum().cpu() / large.sum().cpu())
-    return any(0 < distance < 0.18 for distance in distances)
+            samples.append(w[:, :16, :256].clone())
+        if 0 < steps_from_codes(torch.cat(samples), "e2m1" if format == "e2m1" else "e4m3") < NEAR_CODES:
+            return True
+    return False
