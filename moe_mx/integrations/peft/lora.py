@@ -114,7 +114,7 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
             thaw(experts)
             experts.moe_mx_unmerged = Unmerged(frozen, pairs, conversion=_run_unquantized(experts))
         elif merges and is_ours(experts) and would_round(experts, self.get_param()):
-            experts.moe_mx_unmerged = Unmerged(None, {}, conversion=_run_unquantized(experts))
+            vars(experts).setdefault("moe_mx_unmerged", Unmerged(None, {}, conversion=_run_unquantized(experts)))
         super().merge(safe_merge, adapter_names)
         if self.merged and self.parameter_name in PROJECTIONS and hasattr(experts, "moe_mx_unmerged"):
             experts.moe_mx_unmerged.merged.add(self.parameter_name)
