@@ -83,6 +83,12 @@ def _with_adapter(model: Any, folder: Path, shapes: dict[str, list[int]]) -> Any
     towers = model.config.get_text_config() is not model.config
     unexpected = [key for key in result.unexpected_keys if not (towers and OF_A_TEXT_MODEL.match(key))]
     if strays := result.missing_keys + [key for key in unexpected if not SAVED_TWICE.search(key)]:
+        if (task := model.active_peft_config.task_type) not in (None, "CAUSAL_LM"):
+            raise UsageError(
+                f"the adapter in {folder} is for the task {task}, and its {strays[0]} does not fit --model, which is a "
+                f"{type(model.get_base_model()).__name__}. Load the model with the class that you trained, attach the "
+                "adapter with peft.PeftModel.from_pretrained, and call moe_mx.export_pretrained with merge=True"
+            )
         raise UsageError(f"the adapter in {folder} is not of this model: {strays[0]} is in only one of them")
     return model
 

@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 
 import moe_mx
 from tests.frozen import oracle
@@ -179,6 +180,19 @@ def test_other_adapters_give_the_tuned_logits(family, config, tmp_path):
         x.data += 0.2 * torch.randn_like(x) * x.requires_grad
     moe_mx.export_pretrained(model, tmp_path, "bf16", merge=True)
     assert typical_error(logits(plain(tmp_path)), logits(model)) < 0.1 * typical_error(before, logits(model))
+
+
+def test_the_command_names_the_way_for_a_reward_model(tmp_path, capsys):
+    base, adapter, cls = tmp_path / "base", tmp_path / "adapter", transformers.AutoModelForSequenceClassification
+    model_of(pad_token_id=0).save_pretrained(base)
+    model = randomized(peft.get_peft_model(cls.from_pretrained(base), lora(task_type="SEQ_CLS")))
+    model.save_pretrained(adapter)
+    assert command("--model", base, "--adapter", adapter, "--out", tmp_path / "out") == 2
+    message = capsys.readouterr().err
+    assert "is for the task SEQ_CLS" in message and "export_pretrained with merge=True" in message
+    again = peft.PeftModel.from_pretrained(cls.from_pretrained(base), adapter)
+    moe_mx.export_pretrained(again, tmp_path / "out", merge=True)
+    assert typical_error(logits(plain(tmp_path / "out", cls)), logits(model)) < 0.05
 
 
 def test_the_command(tmp_path, capsys):
