@@ -1,7 +1,6 @@
 """The processes of a run: one, or all that torchrun starts."""
 
 import contextlib
-import datetime
 import functools
 import os
 import time
@@ -16,12 +15,10 @@ from torch import Tensor, nn
 
 from moe_mx import parallel
 from moe_mx.errors import UsageError
-from moe_mx.parallel.agreement import gather
+from moe_mx.parallel.agreement import gather, host_group
 
 T = TypeVar("T")
 
-# The other ranks wait this long while the first reads the corpus.
-PATIENCE = datetime.timedelta(hours=24)
 START = dist.constants.default_pg_timeout  # as long as the store lets the other ranks wait
 
 
@@ -135,8 +132,7 @@ def start_ranks(device_type: str) -> Iterator[Ranks]:
     dist.init_process_group(
         "nccl" if nccl else "gloo", store=store, rank=rank, world_size=size, device_id=device if nccl else None
     )
-    control = dist.new_group(backend="gloo", timeout=PATIENCE)
-    assert isinstance(control, dist.ProcessGroup)
+    control = host_group("control")  # in which the other ranks wait while the first reads the corpus
     yield Ranks(device, rank, size, control)
     # After an error, the other ranks may never get here; torchrun ends them.
     dist.barrier(control)
