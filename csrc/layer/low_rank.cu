@@ -4,7 +4,7 @@
 // over its depth in any order, so a thread may hold eight consecutive values of depth where the instruction has others.
 #include "common/floats.cuh"
 
-constexpr int THREADS = 256, RANKS = 16;
+constexpr int THREADS = 256, RANKS = 16, STRIP = 64;
 
 // A lane's place in a fragment: `line` is a row of A and a column of B, and `quad` picks a quarter of the depth.
 DEVICE int line() { return threadIdx.x % 32 / 4; }
@@ -155,39 +155,46 @@ struct RankWgradArgs {
   int rank, width;
 };
 
-// The grid is [E * parts of the rank * tiles of the width], and each of two warps takes 64 columns of a whole group.
-// The rows are the depth. A lane reads 8 x 8 values, and gives its column j to product j.
+// The grid is [E * parts of the rank * strips of 64 columns]. The rows are the depth, and a block's warps take turns
+// at 32 of them, so that an expert with many rows holds up no others. A lane reads 8 x 8 values, and gives its column j
+// to product j. The warps' sums are added in order.
 template <class T, bool CODES, bool VECTOR>
-__global__ __launch_bounds__(64)
+__global__ __launch_bounds__(THREADS)
 void rank_wgrad(const __grid_constant__ RankWgradArgs<T> args) {
-  const int rank = args.rank, width = args.width;
-  const int tiles = ceil_div(width, TILE), parts = ceil_div(rank, RANKS), group = blockIdx.x / tiles / parts;
-  const int left = blockIdx.x % tiles * TILE + threadIdx.x / 32 * 64, r = blockIdx.x / tiles % parts * RANKS + line();
+  constexpr int WARPS = THREADS / 32;
+  __shared__ float partial[WARPS][4][8][32];
+  const int rank = args.rank, width = args.width, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int strips = ceil_div(width, STRIP), parts = ceil_div(rank, RANKS), group = blockIdx.x / strips / parts;
+  const int left = blockIdx.x % strips * STRIP, r = blockIdx.x / strips % parts * RANKS + line();
   const int start = args.groups.starts[group], rows = args.groups.starts[group + 1] - start;
-  const int first_chunk = args.groups.chunk_starts[group];
+  const int first_chunk = args.groups.chunk_starts[group], busy = min(ceil_div(rows, 32), WARPS);
+  const float fill = *args.groups.fill;
   float sums[8][4] = {};
-  for (int top = 0; left < width && top < rows; top += 32) {
+  for (int top = 32 * warp; top < rows; top += THREADS) {
     const int above = top / TILE * TILE, chunk = first_chunk + top / TILE, row = top - above + 8 * quad();
     Eight<T> patch[8], thin[2];
     const int column = left + 8 * line();
+    UNROLL for (int i = 0; i < 2; ++i) {  // past the rank it reads the last one, whose sums are not stored
+      const T* from = args.t + (i64(chunk) * TILE + row) * rank + min(r + 8 * i, rank - 1);
+      thin[i] = Eight<T>::template load<false>(from, rank, 8);
+    }
     UNROLL for (int i = 0; i < 8; ++i)
       patch[i] = load_row<T, CODES, VECTOR>(args.x, args.scales, chunk, start + above, rows - above, row + i, column,
                                             width);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const T* from = args.t + (i64(chunk) * TILE + row) * rank + r + 8 * i;
-      thin[i] = Eight<T>::template load<false>(from, rank, r + 8 * i < rank ? 8 : 0);
-    }
     UNROLL for (int j = 0; j < 8; ++j) {
       float v[8];
       UNROLL for (int i = 0; i < 8; ++i) v[i] = patch[i][j];
       multiply(sums[j], thin[0], thin[1], Eight<T>::of(v));
     }
   }
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const int own = r + i / 2 * 8, column = left + 16 * quad() + i % 2 * 8;
-    float v[8];
-    UNROLL for (int j = 0; j < 8; ++j) v[j] = sums[j][i] + *args.groups.fill;
-    if (own < rank && column < width)
-      store_floats<VECTOR>(args.out + (i64(group) * rank + own) * width + column, v, width - column);
-  }
+  if (warp < busy)
+    UNROLL for (int i = 0; i < 32; ++i) partial[warp][i % 4][i / 4][lane] = sums[i / 4][i % 4];
+  __syncthreads();
+  const int own = r + warp / 2 * 8, column = left + 16 * quad() + warp % 2 * 8;
+  if (warp >= 4 || own >= rank || column >= width) return;
+  float v[8];
+  UNROLL for (int j = 0; j < 8; ++j) v[j] = fill;
+  for (int other = 0; other < busy; ++other)
+    UNROLL for (int j = 0; j < 8; ++j) v[j] += partial[other][warp][j][lane];
+  store_floats<VECTOR>(args.out + (i64(group) * rank + own) * width + column, v, width - column);
 }

@@ -9,8 +9,9 @@ from moe_mx.kernels.operands import TILE, Groups, Operand, aligned, ceil_div
 
 TO_RANK = Entry("layer/low_rank.cu", "to_rank", 256)
 FROM_RANK = Entry("layer/low_rank.cu", "from_rank", 256)
-RANK_WGRAD = Entry("layer/low_rank.cu", "rank_wgrad", 64)
+RANK_WGRAD = Entry("layer/low_rank.cu", "rank_wgrad", 256)
 RANKS = 16  # of the rank that a block of `to_rank` or `rank_wgrad` takes
+STRIP = 64  # columns of a block of `rank_wgrad`
 
 
 def _wide(x: Operand | Tensor, dtype: torch.dtype) -> dict[str, Tensor | None]:
@@ -43,7 +44,7 @@ def from_rank(t: Tensor, factor: Tensor, groups: Groups, base: Tensor, out: Tens
 def rank_wgrad(t: Tensor, x: Operand | Tensor, width: int, groups: Groups) -> Tensor:
     rank, wide = t.shape[2], _wide(x, t.dtype)
     out = t.new_empty((groups.num_groups, rank, width))
-    blocks = groups.num_groups * ceil_div(rank, RANKS) * ceil_div(width, TILE)
+    blocks = groups.num_groups * ceil_div(rank, RANKS) * ceil_div(width, STRIP)
     template = t.dtype, isinstance(x, Operand), width % 8 == 0
     launch(RANK_WGRAD, template, t, blocks, t=t, **wide, groups=groups, out=out, rank=rank, width=width)
     return out
