@@ -2,10 +2,10 @@
 
 import ctypes
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from moe_mx.kernels.cuda.runtime import driver
 from moe_mx.kernels.cuda.runtime.arguments import MAP, POINTER
@@ -16,6 +16,15 @@ from moe_mx.torch_internals import raw_stream
 ALIGNMENT = 128  # of each struct; the driver wants a tensor map at a multiple of 64 bytes
 
 
+@dataclass(slots=True)
+class _Uses:
+    """Where the structs point into one buffer, each with its offset in that buffer."""
+
+    pointers: list[tuple[int, int]] = field(default_factory=list)  # as words of the block
+    maps: list[tuple[Any, int]] = field(default_factory=list)
+    address: int | None = None  # of the buffer that they all point into now
+
+
 class Program:
     """Call it with the addresses of the buffers that `places` name, a token count, and the count it was recorded at."""
 
@@ -23,41 +32,44 @@ class Program:
         calls: list[driver.Call] = [launch.call for launch in launches]
         sizes = [round_up(call.layout.packer.size, ALIGNMENT) for call in calls]
         self.index, self.lock = calls[0].device, threading.Lock()
-        self.block = np.zeros((ALIGNMENT + sum(sizes)) // 8, np.uint64)
+        self.block = ctypes.create_string_buffer(ALIGNMENT + sum(sizes))
+        self.words = memoryview(self.block).cast("B").cast("Q")
         self.structs = (ctypes.c_uint64 * len(calls))()  # the driver takes the address of a struct's address
         self.kernels: list[tuple[Any, ...]] = []
-        self.maps: list[tuple[Any, int, int]] = []  # each with its place
+        self.uses: dict[int, _Uses] = defaultdict(_Uses)  # of each buffer
         self.counts: list[tuple[Any, int]] = []  # each field with its recorded value
-        pointers: list[tuple[int, int, int]] = []  # each as its word of the block, and its place
 
-        base, next_place = self.block.ctypes.data, iter(places)
+        base, next_place = ctypes.addressof(self.block), iter(places)
         start = round_up(base, ALIGNMENT)
-        for number, (call, size) in enumerate(zip(calls, sizes, strict=True)):
+        for position, (call, size) in enumerate(zip(calls, sizes, strict=True)):
             ctypes.memmove(start, call.packed(), call.layout.packer.size)
-            self.structs[number] = start
-            self.kernels.append((call.kernel, ctypes.addressof(self.structs) + 8 * number))
+            self.structs[position] = start
+            self.kernels.append((call.kernel, ctypes.addressof(self.structs) + 8 * position))
             for (_, code, offset), value in zip(call.layout.leaves, call.values, strict=True):
                 place = next(next_place) if code in (POINTER, MAP) else None
                 if place and code == POINTER:
-                    pointers.append(((start + offset - base) // 8, *place))
+                    self.uses[place[0]].pointers.append(((start + offset - base) // 8, place[1]))
                 elif place and 0 not in value.sizes:
-                    self.maps.append((driver.api().CUtensorMap(_ptr=start + offset), *place))
+                    self.uses[place[0]].maps.append((driver.api().CUtensorMap(_ptr=start + offset), place[1]))
                 elif isinstance(value, Counted):
-                    field = {"i": ctypes.c_int32, "q": ctypes.c_int64}[code].from_address(start + offset)
-                    self.counts.append((field, int(value)))
+                    number = {"i": ctypes.c_int32, "q": ctypes.c_int64}[code].from_address(start + offset)
+                    self.counts.append((number, int(value)))
             start += size
-        self.words, self.buffers, offsets = np.array(pointers, np.int64).reshape(-1, 3).T.copy()
-        self.offsets = offsets.astype(np.uint64)
 
     def _launch(self, addresses: tuple[int, ...], count: int, capacity: int) -> None:
-        cuda, stream = driver.api(), raw_stream(self.index)
+        cuda, stream, words = driver.api(), raw_stream(self.index), self.words
         with self.lock:
-            self.block[self.words] = np.array(addresses, np.uint64)[self.buffers] + self.offsets
-            for field, value in self.counts:
-                field.value = value * count // capacity
-            for tensor_map, buffer, offset in self.maps:
-                if (result := cuda.cuTensorMapReplaceAddress(tensor_map, addresses[buffer] + offset))[0]:
-                    driver.checked(result, "point a tensor map at its tensor")
+            for buffer, uses in self.uses.items():
+                if (address := addresses[buffer]) != uses.address:
+                    uses.address = None
+                    for word, offset in uses.pointers:
+                        words[word] = address + offset
+                    for tensor_map, offset in uses.maps:
+                        if (result := cuda.cuTensorMapReplaceAddress(tensor_map, address + offset))[0]:
+                            driver.checked(result, "point a tensor map at its tensor")
+                    uses.address = address
+            for number, value in self.counts:
+                number.value = value * count // capacity
             for kernel, arguments in self.kernels:
                 if (result := cuda.cuLaunchKernel(*kernel, stream, arguments, 0))[0]:
                     driver.checked(result, "launch a planned kernel")
