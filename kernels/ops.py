@@ -221,6 +221,11 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype, backend: str) -> Tensor
     return dispatch(_request("combine", x, backend), x, rows, dtype)
 
 
+def cast_weights(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """`x.to(dtype)` for contiguous routing weights or their gradient. Unlike torch's, it can be part of a plan."""
+    return x if x.dtype == dtype else dispatch(_request("cast_weights", x, backend), x, dtype)
+
+
 def activate(
     h: Tensor, activation: Activation, weights: RowWeights, groups: Groups, region: Region, rounding: str, backend: str
 ) -> Operand:

@@ -258,6 +258,10 @@ def combine(tokens: int = 100, k: int = 3, width: int = 160, dtype: torch.dtype 
     return {"x": x, "rows": routing.rows, "dtype": dtype}
 
 
+def cast_weights(tokens: int = 100, given: torch.dtype = torch.float32, dtype: torch.dtype = BF16) -> Arguments:
+    return {"x": random(tokens, 3, dtype=given), "dtype": dtype}
+
+
 def _row_weights(groups: Groups, form: str) -> RowWeights:
     """form: "by slot", "by row" or "ones"."""
     values, slots = random(groups.rows, dtype=torch.float32).sigmoid(), _integers(1000, groups.rows).argsort().int()
@@ -382,6 +386,7 @@ SAMPLES: dict[str, list[Callable[[], Arguments]]] = {
     ],
     "route": [route],
     "combine": [combine],
+    "cast_weights": [cast_weights],
     "activate": [activate, partial(activate, Region.BLOCK, CLAMPED)],
     "activated_gemm": [activated_gemm],
     "activate_backward": [

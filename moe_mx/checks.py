@@ -14,7 +14,7 @@ MAX_WIDTH = 1 << 20
 
 def _known(condition: bool) -> bool:
     """False also where the compiler cannot tell, since a size comes from a tensor's values."""
-    if not torch.compiler.is_compiling():
+    if condition is False or not torch.compiler.is_compiling():
         return condition
     return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
 
@@ -25,7 +25,7 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_size(name: str, value: int, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}, but must be an integer")
     if _known(value < least) or _known(value > most):
         raise ValueError(f"{name} is {value}, but must be between {least} and {most}")
@@ -70,10 +70,16 @@ def check_main_grad(main_grad: Tensor, shape: dict[str, int | None], device: tor
         raise ValueError("main_grad is an expanded tensor, but each of its elements must have its own memory")
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """None where autocast is off."""
+    kind = "cuda" if x.is_cuda else x.device.type  # torch is slow to spell it
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def compute_dtype(x: Tensor, x_name: str, others: dict[str, Tensor | None]) -> torch.dtype:
     """The autocast dtype if autocast is on. Otherwise x's, which the others must share."""
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
+    if dtype := autocast_dtype(x):
+        return dtype
     for name, other in others.items():
         if other is not None and other.dtype != x.dtype:
             raise TypeError(
@@ -84,7 +90,7 @@ def compute_dtype(x: Tensor, x_name: str, others: dict[str, Tensor | None]) -> t
 
 def check_offset_values(offs: Tensor, rows: int) -> None:
     """Only on the CPU. On a GPU, reading them would stall the host, so kernels answer bad offsets with NaN."""
-    if offs.device.type == "cpu":
+    if offs.is_cpu:
         start = 0
         for group, end in enumerate(offs.tolist()):
             if not start <= end <= rows:
@@ -97,7 +103,7 @@ def check_offset_values(offs: Tensor, rows: int) -> None:
 
 def check_expert_ids(ids: Tensor, num_experts: int) -> None:
     """Only on the CPU, like `check_offset_values`."""
-    if ids.device.type == "cpu" and len(bad := ids[(ids < 0) | (ids > num_experts)]):
+    if ids.is_cpu and len(bad := ids[(ids < 0) | (ids > num_experts)]):
         raise ValueError(
             f"top_k_index holds {int(bad[0])}, but ids must be between 0 and {num_experts - 1}, "
             f"or {num_experts} for an unused slot"

@@ -1,7 +1,6 @@
 """Every private name of torch that moe_mx uses. tests/test_torch_internals.py fails when torch changes one."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -77,15 +76,16 @@ copy_each = torch._foreach_copy_
 
 # The dispatcher.
 
-_PLAIN_KEYS = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
-_OTHER_KEYS = ~functools.reduce(
-    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in _PLAIN_KEYS)
-).raw_repr()
-
 
 def is_plain(x: Tensor) -> bool:
     """Whether it is plain memory, unlike a meta, fake, batched or distributed tensor."""
-    return not torch._C._dispatch_keys(x).raw_repr() & _OTHER_KEYS
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ or x.is_meta or x.is_neg() or x._is_zerotensor():
+        return False
+    try:
+        x.data_ptr()
+    except RuntimeError:  # it has no storage
+        return False
+    return True
 
 
 def has_dispatch_mode() -> bool:

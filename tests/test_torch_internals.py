@@ -22,6 +22,10 @@ def test_only_plain_memory_is_plain():
     assert internals.is_plain(torch.ones(2)) and internals.is_plain(torch.nn.Parameter(torch.ones(2)))
     assert not internals.is_plain(torch.ones(2, device="meta"))
     assert not internals.is_plain(torch.ones(2, dtype=torch.complex64).conj().imag)  # negated without a copy
+    x = torch.ones(2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)  # which have no memory
+    assert not internals.is_plain(zeros) and not internals.is_plain(torch.ones(2).to_sparse())
+    assert not internals.is_plain(torch._subclasses.FakeTensorMode().from_tensor(x))
     assert torch.func.vmap(lambda x: x + int(internals.is_plain(x)))(torch.ones(2, 2)).eq(1).all()
 
 

@@ -163,3 +163,17 @@ void sum_by_slot(const __grid_constant__ SumBySlotArgs args) {
   }
   args.out[slot] = sum;
 }
+
+template <class In, class Out>
+struct CastWeightsArgs {
+  const In* x;
+  Out* out;
+  int count;
+};
+
+template <class In, class Out>
+__global__ __launch_bounds__(THREADS)
+void cast_weights(const __grid_constant__ CastWeightsArgs<In, Out> args) {
+  const int slot = blockIdx.x * THREADS + threadIdx.x;
+  if (slot < args.count) args.out[slot] = from_float<Out>(to_float(args.x[slot]));
+}

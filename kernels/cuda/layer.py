@@ -13,6 +13,7 @@ PLACE_SLOTS = Entry("layer/routing.cu", "place_slots", 256)
 SORT_FEW_SLOTS = Entry("layer/routing.cu", "sort_few_slots", 1024)
 COMBINE = Entry("layer/routing.cu", "combine", 256)
 SUM_BY_SLOT = Entry("layer/routing.cu", "sum_by_slot", 256)
+CAST_WEIGHTS = Entry("layer/routing.cu", "cast_weights", 256)
 
 
 @cuda_kernel("route")
@@ -46,6 +47,13 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     template = (x.dtype, dtype, in_vectors(x), min(top_k, 4))
     blocks = ceil_div(tokens * ceil_div(width, 8), COMBINE.threads)
     launch(COMBINE, template, x, blocks, x=x, slot_rows=rows, out=out, tokens=Counted(tokens), top_k=top_k, width=width)
+    return out
+
+
+@cuda_kernel("cast_weights")
+def cast_weights(x: Tensor, dtype: torch.dtype) -> Tensor:
+    out, count = x.new_empty(x.shape, dtype=dtype), Counted(x.numel())
+    launch(CAST_WEIGHTS, (x.dtype, dtype), x, ceil_div(count, CAST_WEIGHTS.threads), x=x, out=out, count=count)
     return out
 
 

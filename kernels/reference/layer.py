@@ -31,6 +31,11 @@ def combine(x: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     return total.masked_fill_((rows == BAD_SLOT).any(1, keepdim=True), torch.nan).to(dtype)
 
 
+@register("cast_weights", "torch", 0, tags=TAGS)
+def cast_weights(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
 def by_slot(terms: Tensor, weights: RowWeights, groups: Groups) -> Tensor:
     """Each row's sum of `terms` [rows, width] in the place of its weight, and 0 for a row of no group."""
     sums = torch.where(in_use(groups)[:, 0], terms.sum(1), 0)

@@ -97,15 +97,6 @@ class Weight(NamedTuple):
         """Whether GEMMs read the codes as they are, in either orientation."""
         return self.by_tile or (self.format == "e2m1" and s.tile is Region.TILE)
 
-    def prepared(self, s: Settings) -> "Weight":
-        """For a pass: with a float32 bias, and with a master that is to be multiplied in MXFP4 rounded to it."""
-        w = self if self.bias is None else self._replace(bias=self.bias.float().contiguous())
-        if s.weights == "e4m3" or self.codes is not None:
-            return w
-        backend = "auto" if s.backend == "cuda" else s.backend  # CUDA has no quantizer for e2m1
-        codes, scales = ops.quantize(self.data, Region.BLOCK, s.rounding, backend, "e2m1")
-        return w._replace(codes=codes, scales=scales, format="e2m1")
-
     def operand(self, transposed: bool, s: Settings) -> Operand | None:
         """Forward's operand, for codes with a scale for each block. A GEMM reads all others as they are `stored`."""
         if self.scales is None or transposed or self.reads_codes(s):
@@ -124,3 +115,15 @@ class Weight(NamedTuple):
         if self.master.stride(1) < self.master.stride(2):
             return self.master.new_empty((experts, width, out)).mT
         return self.master.new_empty((experts, out, width))
+
+
+def prepared(slots: Sequence[Any], format: str, s: Settings, transposed: bool = False) -> tuple[Sequence[Any], str]:
+    """`Slots` and their format for a pass: with a float32 bias, and with codes if the master is multiplied in MXFP4.
+
+    transposed: the master is [E, in, out].
+    """
+    master, bias, a, b, codes, scales = slots
+    if s.weights != "e4m3" and codes is None:
+        backend, format = "auto" if s.backend == "cuda" else s.backend, "e2m1"  # CUDA has no quantizer for e2m1
+        codes, scales = ops.quantize(master.mT if transposed else master, Region.BLOCK, s.rounding, backend, format)
+    return (master, None if bias is None else bias.float().contiguous(), a, b, codes, scales), format

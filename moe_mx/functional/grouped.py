@@ -42,9 +42,9 @@ def _tokens(x: Tensor | MXTensor) -> Tokens:
 
 
 def _weight(w: Tensor | MXTensor, bias: Tensor | None, main_grad: Tensor | None) -> Weight:
-    """w: [E, K, N]."""
+    """w: [E, K, N]. Floats stay so, and `project` is told."""
     if isinstance(w, Tensor):
-        return Weight(w.mT, bias, None if main_grad is None else main_grad.mT)
+        return Weight(w, bias, None if main_grad is None else main_grad.mT)
     w = _in_e4m3(w) if w.length % 2 else w  # packed codes cannot tell an odd length
     codes, scales = w.data.view(torch.uint8).mT, w.scales.view(torch.uint8).mT
     if w.region == "tile" and w.format == "e4m3":
@@ -106,4 +106,5 @@ def grouped_mm(
     floats = None
     if config.wgrad == "high" and mat_b.requires_grad and torch.is_grad_enabled():
         x, floats = (x, x.dequantize(torch.bfloat16)) if isinstance(x, MXTensor) else (x.to(dtype), None)
-    return project(_tokens(x), _weight(w, bias, main_grad), offs, out_dtype or dtype, config_for(x, w, config), floats)
+    weight, config = _weight(w, bias, main_grad), config_for(x, w, config)
+    return project(_tokens(x), weight, offs, out_dtype or dtype, config, floats, transposed=not b_is_mx)

@@ -135,7 +135,7 @@ class Router(Balancer):
 
     def _logits(self, x: Tensor, weight: Tensor) -> Tensor:
         checks.check_tensor("hidden", x, None, device=weight.device)
-        autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        autocast = checks.autocast_dtype(x)
         if self.keeps_float32:
             weight = weight.float()
         elif autocast or weight.dtype not in (x.dtype, torch.float32):

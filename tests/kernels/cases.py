@@ -183,6 +183,7 @@ for problem in (p.to_rank, p.from_rank, p.rank_wgrad):
     case(problem, "odd floats", region=None, width=75, rank=3, dtype=F32)
     case(problem, "high rank", region=BLOCK, width=160, rank=72)
     case(problem, "bad offsets", sizes=BAD)
+case(p.rank_wgrad, "long groups", sizes=(1100, 33, 257), width=200)
 case(p.from_rank, "short base", {"base": lambda base: base.bfloat16()})
 case(p.to_rank, "strided", {"x": transposed, "factor": transposed}, region=None)
 
@@ -228,6 +229,10 @@ case(p.route, "no tokens", tokens=0)
 case(p.combine, "odd", k=1, width=75, dtype=F32)
 case(p.combine, "wide", {"dtype": lambda dtype: F32}, tokens=9, k=8, width=2880, dtype=F16)
 case(p.combine, "no tokens", tokens=0)
+case(p.cast_weights, "to float16", tokens=1, dtype=F16)
+case(p.cast_weights, "from float16", tokens=257, given=F16, dtype=F32)
+case(p.cast_weights, "from bfloat16", given=p.BF16, dtype=F32)
+case(p.cast_weights, "no tokens", tokens=0)
 
 ACTIVATIONS = NAMED | {
     "clamped halves": Activation(limit=1.5),

@@ -18,8 +18,15 @@ def test_the_wire_changes_nothing_in_forward(device, scales, rounding):
     layer, _, index, weights, _ = layer_problem(300, 160, 64, 4, 2, device)
     x = sample(300, 160, 2.0).to(device)
     s = resolve(encode(Config(scales=scales, rounding=rounding)), x.device)
-    up, down = (w.prepared(s) for w in layer.mlp()[:2])
-    rest = passes.Rows.of(ops.route(index, 4, s.backend), weights, len(x)), up, down, layer.activation, x.dtype, s
+    up, down = layer.mlp()[:2]
+    rest = (
+        passes.Rows.of(ops.route(index, 4, s.backend), weights, len(x), None, s),
+        up,
+        down,
+        layer.activation,
+        x.dtype,
+        s,
+    )
     with torch.no_grad():
         direct, sent = (passes.forward(tokens, *rest)[1] for tokens in (Tokens(x), wire.encode(x, s, x.dtype)))
     assert_close(sent, direct, 1e-3)

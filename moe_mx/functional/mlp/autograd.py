@@ -37,7 +37,6 @@ class ExpertMLP(torch.autograd.Function):
         saved: list[Tensor | None] = []
         for number, parcel in enumerate(parcels):
             tokens, of_slots, ids, offs, rows = exchange.receive(number, parcel, x, weights)
-            of_slots = None if of_slots is None else of_slots.float()
             y, *made, ends = operators.forward(*tokens[:2], of_slots, ids, offs, *slots, rows, training, *spec)
             results.append(exchange.send_back(number, y))
             kept_x = tokens[:2] if keeps_x else (None, None)

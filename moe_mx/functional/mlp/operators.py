@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_mx import checks
 from moe_mx.config import Settings, resolve
-from moe_mx.formats.weight import Slots, Weight
+from moe_mx.formats.weight import Slots, Weight, prepared
 from moe_mx.functional import engine, low_rank
 from moe_mx.functional.mlp import passes
 from moe_mx.functional.mlp.passes import Rows, Wanted
@@ -33,12 +33,10 @@ class Spec(NamedTuple):
         return Weight.of(up, self.up_format, main_grads[0]), Weight.of(down, self.down_format, main_grads[1])
 
     def prepared(self, slots: Tensors, s: Settings, of_up: bool = True) -> tuple["Spec", Tensors]:
-        """With `Weight.prepared` of down and, if it is to be multiplied, of up."""
-        up, down = self.weights(slots)
-        first, second = up.prepared(s) if of_up else up, down.prepared(s)
-        if first is up and second is down:
-            return self, slots
-        return Spec(first.format, second.format, *self[2:]), (*first.slots(), *second.slots())
+        """With down `prepared` and, if it is to be multiplied, up."""
+        up, up_format = prepared(slots[:SLOTS], self.up_format, s) if of_up else (slots[:SLOTS], self.up_format)
+        down, down_format = prepared(slots[SLOTS:], self.down_format, s)
+        return Spec(up_format, down_format, *self[2:]), (*up, *down)
 
 
 class Kept(NamedTuple):
@@ -55,7 +53,7 @@ class Kept(NamedTuple):
     offs: Tensor
 
 
-GIVEN = ("x", "x_scales", "weights", "ids", "offs")  # a `Batch`, as forward takes it, with weights in float32
+GIVEN = ("x", "x_scales", "weights", "ids", "offs")  # a `Batch`, as forward takes it
 KEPT, SPEC = len(Kept._fields), len(Spec._fields)
 
 
@@ -81,7 +79,7 @@ def _run_forward(tensors: Tensors, spec: Spec, rows: int | None, training: bool)
     x, x_scales, weights, ids, offs, *slots = tensors
     (up, down), s = spec.weights(slots), resolve(spec.config, x.device)
     routing = Routing(offs, None, None, None) if ids is None else ops.route(ids, up.shape[0], s.backend)  # type: ignore[arg-type]
-    by_expert, activation = Rows.of(routing, weights, len(x), rows), activations.decode(spec.activation)
+    by_expert, activation = Rows.of(routing, weights, len(x), rows, s), activations.decode(spec.activation)
     y, h = passes.forward(Tokens(x, x_scales), by_expert, up, down, activation, spec.dtype, s)
     if not training:
         return y, *[None] * 6
@@ -135,10 +133,12 @@ def _backward_lengths(count: int, tensors: Tensors, spec: Spec, rows: int | None
 def _run_backward(tensors: Tensors, spec: Spec, rows: int | None, wanted: Wanted, dx_dtype: torch.dtype) -> Tensors:
     dy, dy_scales, x, x_scales, weights, row_slots, tokens, places, h, _, offs, *slots = tensors
     (up, down), s = spec.weights(slots[:-2], slots[-2:]), resolve(spec.config, dy.device)
-    by_expert = Rows.of(Routing(offs, row_slots, tokens, places), weights, len(dy), rows)
+    by_expert = Rows.of(Routing(offs, row_slots, tokens, places), weights, len(dy), rows, s)
     inputs = Tokens(dy, dy_scales), Tokens(x, x_scales), h, by_expert
     dx, dweights, *rest = passes.backward(*inputs, up, down, activations.decode(spec.activation), wanted, dx_dtype, s)
-    return dx, None if dweights is None else dweights.view(weights.shape), *rest
+    if dweights is not None:
+        dweights = ops.cast_weights(dweights, weights.dtype, s.backend).view(weights.shape)
+    return dx, dweights, *rest
 
 
 def _parsed_backward(args: Tensors) -> tuple[Kept, Tensors, Tensors, Wanted, torch.dtype, Spec]:

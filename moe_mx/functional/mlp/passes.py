@@ -31,8 +31,9 @@ class Rows(NamedTuple):
     places: Tensor | None = None  # `Routing.rows`
 
     @classmethod
-    def of(cls, routing: Routing, weights: Tensor | None, tokens: int, most: int | None = None) -> "Rows":
-        """weights: float32, contiguous. most: the slots that can name an expert, if not all can."""
+    def of(cls, routing: Routing, weights: Tensor | None, tokens: int, most: int | None, s: Settings) -> "Rows":
+        """weights: contiguous. most: the slots that can name an expert, if not all can."""
+        weights = None if weights is None else ops.cast_weights(weights, torch.float32, s.backend)
         if routing.slots is None:
             return cls(routing.offs, Counted(tokens), RowWeights(weights))
         by_slot = RowWeights(None if weights is None else weights.view(-1), routing.slots)

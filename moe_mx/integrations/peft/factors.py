@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moe_mx.formats.weight import LowRank
-from moe_mx.integrations.converter import is_transposed
 
 
 def active_adapters(wrapper: Any) -> list[str]:
@@ -40,12 +39,12 @@ def find_orientation(wrapper: Any) -> None:
     wrapper.moe_mx_adds_ba = theirs == ours.tolist()
 
 
-def factors(wrapper: Any, names: list[str], dtype: torch.dtype) -> LowRank:
-    """Several adapters are one, of the sum of their ranks."""
+def factors(wrapper: Any, names: list[str], transposed: bool, dtype: torch.dtype) -> LowRank:
+    """Several adapters are one, of the sum of their ranks. transposed: the weights are [E, in, out]."""
     pairs = []
     if not hasattr(wrapper, "moe_mx_adds_ba"):
         find_orientation(wrapper)
-    out_by_in = wrapper.moe_mx_adds_ba != is_transposed(wrapper.get_base_layer())
+    out_by_in = wrapper.moe_mx_adds_ba != transposed
     for name in names:
         a, b = _by_expert(wrapper, name)
         # Both are [E, rank, width], so that a kernel reads either along its rows.

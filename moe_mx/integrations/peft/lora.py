@@ -17,7 +17,8 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_mx.integrations.converter import is_ours, set_class, set_quantizing
+from moe_mx.checks import autocast_dtype
+from moe_mx.integrations.converter import is_ours, is_transposed, set_class, set_quantizing
 from moe_mx.integrations.peft.dense import would_round
 from moe_mx.integrations.peft.factors import active_adapters, factors, find_orientation
 from moe_mx.nn.frozen import PROJECTIONS, Casts, Frozen, float_dtype, freeze, frozen_of, is_frozen, thaw
@@ -84,8 +85,7 @@ class ParamWrapper(StockWrapper):  # PEFT knows its wrappers by this name
         experts, names = self.get_base_layer(), active_adapters(self)
         if not names or "adapter_names" in kwargs or why_own_route(self) or not is_ours(experts):
             return super().forward(x, *args, **kwargs)
-        autocast = torch.is_autocast_enabled(x.device.type)
-        update = factors(self, names, torch.get_autocast_dtype(x.device.type) if autocast else x.dtype)
+        update = factors(self, names, is_transposed(experts), autocast_dtype(x) or x.dtype)
         outer = getattr(UPDATES, self.parameter_name)  # sharded experts call the shared expert while they wait
         setattr(UPDATES, self.parameter_name, (experts, update))
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from moe_mx.checks import autocast_dtype
 from moe_mx.config import DEFAULT, Config
 from moe_mx.functional.mlp import MLP, expert_mlp, why_unfused
 from moe_mx.integrations.converter import Converter, dtype_obstacle, is_transposed, runs_in_mxfp8
@@ -61,7 +62,7 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     mlp, hidden, dtype = read_mlp(self), hidden_states, hidden_states.dtype
     master = mlp.up.master
     # Some families keep their residual stream in float32 beside bfloat16 weights.
-    if master is not None and master.dtype != dtype and not torch.is_autocast_enabled(master.device.type):
+    if master is not None and master.dtype != dtype and not autocast_dtype(master):
         hidden = hidden.to(master.dtype)
     if not _has_norm(self):
         y = expert_mlp(hidden, top_k_index, top_k_weights, mlp)

@@ -41,7 +41,7 @@ def exercise(device, spoil_offsets=lambda offs: offs, spoil_ids=lambda ids: ids)
         config, options = Config("shared", backend="cuda", saved=saved), {"activation": activation, "bias": bias}
         layer, x, index, weights, dy = layer_problem(201, hidden, intermediate, 3, 2, device, config, **options)
         index[::5, 0] = 3
-        results += run_layer(layer, x, spoil_ids(index), weights, dy)
+        results += run_layer(layer, x, spoil_ids(index), weights.bfloat16() if bias else weights, dy)
 
     x, w, dy, offs = drawn(264, 136, spare_rows=130)
     bias = torch.ones(len(SIZES), 136, device=device, requires_grad=True)

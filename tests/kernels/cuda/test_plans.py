@@ -157,14 +157,14 @@ def steps(device, hidden=128):
     biased = layer_problem(1, hidden, 72, 5, 2, device, SHARED, activation="gpt_oss", bias=True)[0]
     w = problem([0] * 3, hidden, 72, device)[1]
 
-    def routed(layer, count):
+    def routed(layer, dtype, count):
         _, x, index, weights, dy = layer_problem(count, hidden, 1, 6, 2, device)  # the id 5 is an unused slot
-        return functools.partial(run_layer, layer, x, index, weights, dy)
+        return functools.partial(run_layer, layer, x, index, weights.to(dtype), dy)
 
     def presorted(count):
         sizes = [count // 2, 0, 1, 0, count // 3]
         x, _, dy, offs = problem(sizes, hidden, hidden, device, spare_rows=count - sum(sizes))
-        weights = torch.rand(count, device=device)
+        weights = torch.rand(count, device=device, dtype=torch.float16)
 
         def step():
             leaves = x.detach().requires_grad_(), weights.detach().requires_grad_()
@@ -178,8 +178,8 @@ def steps(device, hidden=128):
         return functools.partial(run, x, w, dy, offs, SHARED)
 
     return {
-        "layer": functools.partial(routed, layer),
-        "biased": functools.partial(routed, biased),
+        "layer": functools.partial(routed, layer, torch.bfloat16),
+        "biased": functools.partial(routed, biased, torch.float32),
         "sorted": presorted,
         "grouped_mm": product,
     }

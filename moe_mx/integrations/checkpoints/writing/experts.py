@@ -92,11 +92,9 @@ class Projection:
         """That of the active adapters, in float32 and in the shape that `read` gives."""
         for wrapper in (wrapper for wrapper in self.layer.wrappers if wrapper.parameter_name == self.name):
             if adapters := active_adapters(wrapper):
-                a, b = factors(whole_copy(wrapper, wrapper.base_layer), adapters, torch.float32)
+                a, b = factors(whole_copy(wrapper, wrapper.base_layer), adapters, self.transposed, torch.float32)
                 if not (a.isfinite().all() & b.isfinite().all()):
                     raise ValueError(f"the adapter of {self.key} holds NaN or Inf, so it cannot be merged")
-                if self.transposed != is_transposed(self.layer.module):  # `factors` took [in, out] for [out, in]
-                    a, b = b.mT, a.mT
                 return self.frozen.pad_factors(self.name, LowRank(a, b)) if self.frozen else LowRank(a, b)
         return None
 
