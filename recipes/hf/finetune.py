@@ -61,17 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-packing", dest="packing", action="store_false", help="with --loss-on answers, one conversation a sequence"
     )
-    parser.add_argument(
-        "--only", nargs="+", default=[], metavar="PATTERN", help="train just these parameters, such as '*.experts.*'"
-    )
+    add_names = functools.partial(parser.add_argument, nargs="+", action="extend", default=[])
+    add_names("--only", metavar="PATTERN", help="train just these parameters, such as '*.experts.*'")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters beside quantized experts")
-    parser.add_argument(
-        "--lora-modules",
-        nargs="+",
-        default=[],
-        metavar="NAME",
-        help="dense layers to adapt too: q_proj v_proj, or all-linear",
-    )
+    add_names("--lora-modules", metavar="NAME", help="dense layers to adapt too: q_proj v_proj, or all-linear")
     add_shared_arguments(parser)
 
 

@@ -64,7 +64,7 @@ def test_two_ranks_continue_a_run_and_save_the_whole_model(base, tmp_path, ep):
 
 
 def test_only_trains_what_it_names(base, tmp_path):
-    finetune(base, tmp_path, "--only", "*.1.mlp.experts.*")
+    finetune(base, tmp_path, "--only", "*.1.mlp.experts.g*", "--only", "*.1.mlp.experts.d*")
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (base, tmp_path))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"}

@@ -75,7 +75,8 @@ def test_an_adapter_learns_and_plain_peft_gives_its_loss(tmp_path, monkeypatch, 
 
 
 def test_it_resumes_on_one_rank_or_two_and_the_adapter_can_be_exported(chat_base, tmp_path, capsys):
-    more = options(tmp_path, "--lora", 4, "--lora-modules", "q_proj", "v_proj", "--set", "training.recompute=true")
+    more = options(tmp_path, "--lora", 4, "--lora-modules", "q_proj", "--lora-modules", "v_proj")
+    more += "--set", "training.recompute=true"
     whole = finetune(chat_base, tmp_path / "whole", *more)
     finetune(chat_base, tmp_path / "one", *more, "--stop-after", 2)
     shutil.copytree(tmp_path / "one", tmp_path / "two")
