@@ -97,3 +97,19 @@ def test_a_trainer_resumes_to_the_bit(device, kind, in_backward, family, tmp_pat
 def test_a_trainer_that_accumulates_is_told_to_step_after_backward(tmp_path):
     with pytest.raises(RuntimeError, match="pass in_backward=False"):
         trainer_of("Trainer", str(tmp_path), "cpu", True, gradient_accumulation_steps=2).train()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_model_that_cannot_take_saved_codes_refuses_them(family, tmp_path):
+    first = trainer_of("Trainer", str(tmp_path), "cpu", False, family, max_steps=2)
+    first.train()
+    moe_mx.convert(floats := tiny_model(family, num_hidden_layers=1))
+    moe_mx.quantize_experts(four_bits := tiny_model(family, num_hidden_layers=1), "e2m1")
+    for model in (floats, four_bits):
+        trainer = transformers.Trainer(model, first.args, train_dataset=first.train_dataset)
+        with pytest.raises(ValueError, match="does not hold those experts in that format"):
+            trainer.train(resume_from_checkpoint=True)
+    before = logits(floats)
+    with pytest.raises(ValueError, match="does not hold those experts in that format"):
+        floats.load_state_dict(first.model.state_dict(), strict=False)
+    assert torch.equal(logits(floats), before)

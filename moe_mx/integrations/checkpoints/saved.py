@@ -9,6 +9,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from moe_mx.formats.trainable import REMAINDER
 from moe_mx.integrations import trl
-from moe_mx.nn.frozen import frozen_of
+from moe_mx.nn.frozen import frozen_of, projections
 
 VERSION = 1
 KEY = re.compile(r"(?P<module>.+)\.moe_mx_v(?P<version>\d+)_(?P<format>\w+)\.(?P<name>\w+)")
@@ -46,6 +47,15 @@ def load_saved_codes(model: Any, state: dict[str, Tensor], prefix: str, *_: obje
         for saved in revert_weight_conversion(model, {apart: torch.empty(0, device="meta")}):
             if prefix + saved in state:
                 state[prefix + name] = state.pop(prefix + saved)
+    # Under strict=False, the experts would stay as they are, or take the codes' bytes for weights.
+    plain = ((path, module) for path, module in model.named_modules() if not frozen_of(module))
+    floats = (f"{prefix}{path}.{name}" for path, module in plain for name in projections(module))
+    as_bytes = (key for key in floats if key in state and not state[key].is_floating_point())
+    if key := next(chain(filter(KEY.fullmatch, state), as_bytes), None):
+        raise ValueError(
+            f"{key} is of quantized experts, but this model does not hold those experts in that format. Quantize or "
+            "load it as the saved one was, such as by moe_mx.quantize_experts(model, trainable=True)"
+        )
 
 
 def save_pretrained(

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from moe_mx.integrations.checkpoints.saved import load_saved_codes
+
 
 def load_saved_names(model: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """A hook before `load_state_dict`. `state` may be one of several files, and hold only a part of a parameter."""
+    load_saved_codes(model, state, prefix)
     own = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
     if all(key.removeprefix(prefix) in own for key in state if key.startswith(prefix)):
         return
