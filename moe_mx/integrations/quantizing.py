@@ -68,13 +68,26 @@ def _freeze_all(modules: Collection[nn.Module], format: str) -> None:
             freeze(module, frozen or describe_floats(module, format), {name: done[key] for name, key in ids.items()})
 
 
+def _make_all_trainable(modules: Collection[nn.Module]) -> None:
+    """If the user has frozen some of the experts, those stay frozen."""
+    floats = (module for module in modules if getattr(frozen_of(module), "trainable", True))
+    trains = {(module, name): p.requires_grad for module in floats for name, p in module.named_parameters()}
+    done: dict[int, nn.Parameter] = {}
+    for module in modules:
+        make_trainable(module, frozen_of(module) or describe_floats(module, "e4m3"), done)
+    if any(flag for (_, name), flag in trains.items() if name.endswith("_proj")):
+        for (module, name), flag in trains.items():
+            module.get_parameter(name).requires_grad_(flag)
+
+
 def quantize_experts(
     model: nn.Module, format: Format = "e4m3", *, trainable: bool = False
 ) -> conversion.ConversionReport:
     """Replaces the floats of an `Experts`, a `MoE` or a transformers model's experts by codes, and freezes them.
 
     format: "e4m3" has one scale for each 128 x 128 tile, and takes a byte a weight. "e2m1" is MXFP4, and takes 0.53.
-    trainable: gives each e4m3 code a second byte, so that `TileAdafactor` can train it. It takes frozen experts too.
+    trainable: gives each e4m3 code a second byte, so that `TileAdafactor` can train it. It takes frozen experts too,
+        but if only some have `requires_grad=False`, those keep it.
 
     A transformers model is converted first, unless it is converted already: then the experts that `convert` kept
     unquantized stay so. Make the optimizer afterwards. If an argument is refused, the model is unchanged.
@@ -105,9 +118,7 @@ def quantize_experts(
     for module in chosen.values():
         set_quantizing(module, True)
     if trainable:
-        done: dict[int, nn.Parameter] = {}
-        for module in chosen.values():
-            make_trainable(module, frozen_of(module) or describe_floats(module, format), done)
+        _make_all_trainable(chosen.values())
     else:
         _freeze_all(chosen.values(), format)
 

@@ -147,6 +147,7 @@ def make_trainable(module: Any, frozen: Frozen | None = None, done: dict[int, nn
     for name in () if frozen.trainable else frozen.shapes:
         if (key := id(getattr(module, name))) not in done:
             done[key] = nn.Parameter(_trainable(module, name, frozen))
+        getattr(module, name).moe_mx_replaced_by = "quantize_experts"  # tells an optimizer that was made too early
         module.register_parameter(name, done[key])
         # Known to the module, since torch's checkpoints look up each name of a state_dict there.
         for end in ("_scales", REMAINDER):
@@ -222,7 +223,7 @@ def _after_saving(module: Any, state: dict[str, Tensor], prefix: str, _: object)
 def _join(module: Any, name: str, state: dict[str, Tensor], key: str, missing: list[str]) -> None:
     """Makes one tensor of what a state_dict has for trainable codes. One of several files may have only some parts."""
     parameter, given = getattr(module, name), state.get(key)
-    if given is not None and given.is_floating_point():
+    if given is not None and given.is_floating_point() and f"{key}_scales" not in state:  # not codes that were cast
         if module.moe_mx_frozen.transposed and not isinstance(local(given), TrainableCodes):
             state[key] = given.mT
         return

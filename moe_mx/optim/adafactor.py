@@ -54,6 +54,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
     def _begin(self) -> None:
         self._skipped: dict[torch.device, Tensor] = {}
         self._stepped: set[Tensor] = set()  # in backward, since the last `step`
+        self._trained = -1  # how many parameters the last `step` had gradients for
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_copy = "_stepped" not in vars(self)
@@ -97,6 +98,16 @@ class TileAdafactor(TakesLossScale, Optimizer):
                 "fully_shard spread over all ranks can step in backward"
             )
 
+    def _check_in_use(self, stepped: set[Tensor]) -> None:
+        """A parameter that its module has replaced gets no gradient, and nothing steps the new one."""
+        for _, parameter, _ in self._numbered():
+            call = getattr(parameter, "moe_mx_replaced_by", None)
+            if call and parameter.grad is None and parameter not in stepped:
+                raise RuntimeError(
+                    f"{call} has replaced a parameter of shape {list(parameter.shape)} that this optimizer holds, so "
+                    "those experts would not be trained: make the optimizer after that call"
+                )
+
     def _update(self, parameter: Tensor, group: dict[str, Any], unseen: bool = False) -> None:
         grad, state = parameter.grad, self.state[parameter]
         assert grad is not None
@@ -126,7 +137,8 @@ class TileAdafactor(TakesLossScale, Optimizer):
             raise RuntimeError(
                 "a parameter got a second gradient before step(), but in_backward=True has already stepped it by the "
                 "first. Call step() after each backward pass. To accumulate gradients, or to use a layer twice under "
-                "reentrant checkpointing, pass in_backward=False"
+                "reentrant checkpointing, pass in_backward=False. If you have a newer optimizer, delete the old one, "
+                "and its scheduler or trainer"
             )
         if parameter.grad is None:
             raise RuntimeError(
@@ -149,6 +161,9 @@ class TileAdafactor(TakesLossScale, Optimizer):
                 "a parameter has a gradient that was set after in_backward=True had stepped it, as DDP does: "
                 "pass in_backward=False"
             )
+        if len(stepped) + len(waiting) != self._trained:
+            self._check_in_use(stepped)
+            self._trained = len(stepped) + len(waiting)
         if (factor := self.unscaling()) is not None:
             if stepped:
                 raise RuntimeError(
@@ -198,7 +213,7 @@ class TileAdafactor(TakesLossScale, Optimizer):
 
 
 def _in_backward(optimizer: weakref.ref[TileAdafactor], position: int, parameter: Tensor) -> None:
-    if (alive := optimizer()) is not None:
+    if (alive := optimizer()) is not None and alive.param_groups[position]["in_backward"]:
         alive._step_early(parameter, alive.param_groups[position])
 
 

@@ -46,6 +46,7 @@ def broken_tie(model: nn.Module, experts: Collection[nn.Module], mesh: DeviceMes
 
 def shard_parameters(experts: nn.Module, mesh: DeviceMesh, split_width: bool) -> None:
     for name, parameter in list(experts.named_parameters()):
+        vars(parameter)["moe_mx_replaced_by"] = "expert_parallel"  # tells an optimizer that was made too early
         if was_sharded(parameter):
             experts.register_parameter(name, _shards[parameter]())
             continue

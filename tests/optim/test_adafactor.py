@@ -336,6 +336,15 @@ def test_what_stepping_in_backward_would_get_wrong_raises():
         scaler.step(optimizer)
 
 
+def test_a_group_that_no_longer_steps_in_backward_accumulates():
+    runs = run_of(Model()), run_of(Model(), in_backward=True)
+    for model, optimizer, _ in runs:
+        for group in optimizer.param_groups:
+            group["in_backward"] = False
+        model(batch(model, 1)).backward()
+    assert_same(*(train(*run, [0]) for run in runs))
+
+
 def test_an_optimizer_that_is_gone_steps_no_more():
     model, first, _ = run_of(Model(), in_backward=True)
     second = TileAdafactor(model.parameters(), 0.1, in_backward=True)

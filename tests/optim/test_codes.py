@@ -137,6 +137,8 @@ def test_copies_casts_and_files_keep_every_bit(device):
         loaded.load_state_dict({key.replace("v1", "v2") if "down" in key else key: x for key, x in state.items()})
     with pytest.raises(ValueError, match=r"down_proj_scales has shape \[2, 1\]"):
         loaded.load_state_dict(state | {"down_proj_scales": state["down_proj_scales"][:, 0]})
+    with pytest.raises((TypeError, ValueError), match=r"gate_up_proj has dtype torch.float32"):
+        loaded.load_state_dict({key: x.float() for key, x in state.items()}, strict=False)
 
 
 def test_tied_experts_stay_tied():
@@ -144,6 +146,34 @@ def test_tied_experts_stay_tied():
     layers[1].down_proj = layers[0].down_proj
     moe_mx.quantize_experts(layers, trainable=True)
     assert layers[1].down_proj is layers[0].down_proj and len(list(layers.parameters())) == 5
+
+
+@pytest.mark.parametrize("codes_first", [False, True])
+def test_experts_that_the_user_has_frozen_stay_so_unless_all_are(codes_first):
+    layers = torch.nn.ModuleList(moe_mx.Experts(2, 32, 32, bias=True) for _ in range(2))
+    assert all(p.requires_grad for p in trainable(copy.deepcopy(layers).requires_grad_(False)).parameters())
+    layers = trainable(layers) if codes_first else layers
+    layers[0].requires_grad_(False), layers[1].down_proj_bias.requires_grad_(False)
+    trained = {name for name, p in trainable(layers).named_parameters() if p.requires_grad}
+    assert trained == {"1.gate_up_proj", "1.gate_up_proj_bias", "1.down_proj"}
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_an_optimizer_that_was_made_before_the_codes_raises(steps_before, in_backward):
+    layer, x = moe_mx.MoE(32, 32, 2, 2, balance=None), torch.randn(8, 32)
+    optimizer = TileAdafactor(layer.parameters(), 0.01, in_backward=in_backward)
+
+    def step():
+        layer(x).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    for _ in range(steps_before):
+        step()
+    moe_mx.quantize_experts(layer, trainable=True)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"quantize_experts has replaced.*make the optimizer after"):
+            step()
 
 
 def test_small_steps_that_are_copied_in_from_float32_add_up():

@@ -122,6 +122,10 @@ def on_two_ranks(folder):
     set_state_dict(*fresh, model_state_dict=states[0], optim_state_dict=states[1])
     assert_same(given_steps(*fresh, [5]), given_steps(model, optimizer, [5]))
 
+    model, optimizer = run(built())
+    with pytest.raises(RuntimeError, match="expert_parallel has replaced"):
+        real_steps(laid_out(model, "DDP", 2), optimizer)
+
     with pytest.raises(ValueError, match="split_width needs experts of floats"):
         laid_out(built(), "FSDP2", width=2)
     assert_close(
