@@ -197,6 +197,33 @@ def test_results_of_unequal_weights_give_each_pass_its_own_or_raise(way, order):
         assert_close(layer.router.weight.grad, torch.autograd.grad(expected, layer.router.weight)[0], 1e-4)
 
 
+@pytest.mark.parametrize("way", ["eager", "reentrant", "non-reentrant", "compiled", "compiled with the loss"])
+def test_passes_of_unequal_weights_may_skip_a_layer(way):
+    model = nn.ModuleList(moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2))
+    layers, batches = [WAYS.get(way, WAYS["eager"])(layer) for layer in model], torch.randn(3, 30, 64).requires_grad_()
+    passes = (1, [0, 1]), (0.25, [0]), (0.5, [1])  # each one's weight, and the layers that it runs
+
+    def loss_of(batches):
+        total = 0
+        for x, (share, used) in zip(batches, passes, strict=True):
+            loss = sum(0 * layers[i](x).sum() for i in used)
+            moe_mx.add_router_losses(loss, model)  # as for a log
+            total = total + share * moe_mx.add_router_losses(loss, model)
+        return total
+
+    loss_of = loss_of if way in WAYS else compiled(loss_of)
+    for _ in range(2):
+        model.zero_grad()
+        loss_of(batches).backward()
+        for i, layer in enumerate(model):
+            ran = [(x, share) for x, (share, used) in zip(batches, passes, strict=True) if i in used]
+            expected = sum(share * weighted(plain_losses(layer, [x])) for x, share in ran)
+            assert_close(layer.router.weight.grad, torch.autograd.grad(expected, layer.router.weight)[0], 1e-4)
+    losses = [layers[0](x).sum() for x in batches]
+    with pytest.raises(RuntimeError, match="different weights"):
+        sum(i * moe_mx.add_router_losses(loss, model) for i, loss in enumerate(losses)).backward()
+
+
 @pytest.mark.parametrize("way", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_two_models_have_their_own_weights_in_one_loss(way):
     layers, x, shares = [moe_mx.MoE(64, 8, 4, 2, **LOSSES) for _ in range(2)], torch.randn(30, 64), (1, 0.25)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe_mx import checks
 from moe_mx.nn import router_losses
 from moe_mx.nn.on_backward import CarryLoss, CountLoad, ShareFactor
-from moe_mx.torch_internals import SeesCastsAndState
+from moe_mx.torch_internals import SeesCastsAndState, times_changed
 
 # The buffers that no checkpoint holds.
 TRANSIENT = ("load", "latest_losses", "loss_factor")
@@ -48,6 +48,8 @@ class Balancer(SeesCastsAndState):
     keeps_float32 = False  # whether casts leave the parameters alone, as they do the buffers
     pool: Pool | None = None
     set_factor: float | None = None
+    # As `add_router_losses` found them: the writes to `latest_losses`, and whether only other layers had new ones.
+    noted = 0, False
 
     def __init__(
         self,
@@ -229,6 +231,14 @@ def set_router_loss_factor(model: nn.Module, factor: float) -> None:
         each.loss_factor.data.view(torch.float32).fill_(factor)
 
 
+def _skipped(found: list[Balancer]) -> list[bool]:
+    counts = [times_changed(each.latest_losses) for each in found]
+    if counts != [each.noted[0] for each in found]:
+        for each, count in zip(found, counts, strict=True):
+            each.noted = count, count == each.noted[0]
+    return [each.noted[1] for each in found]
+
+
 def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     """`loss` plus the auxiliary losses of each `MoE` in `model`, from its latest forward pass in training mode.
 
@@ -243,5 +253,8 @@ def add_router_losses(loss: Tensor, model: nn.Module) -> Tensor:
     if not found:
         return loss
     total = torch.stack([each.latest_losses[0].to(loss.device) for each in found]).sum(dtype=torch.float32)
-    keys = [-each.number if torch.compiler.is_compiling() else None for each in found]
-    return ShareFactor.apply(loss + total, keys, *(each.loss_factor for each in found))
+    if not torch.is_grad_enabled():
+        return loss + total
+    compiling = torch.compiler.is_compiling()
+    layers = [(-each.number, False) for each in found] if compiling else [(None, each) for each in _skipped(found)]
+    return ShareFactor.apply(loss + total, layers, *(each.loss_factor for each in found))

@@ -22,7 +22,7 @@ class _Write:
 
     key: int
     overwrote: bool  # another value, which no forward pass's losses had taken
-    taken: bool = False
+    taken: bool  # or not to be, as the pass skipped its layer
 
     def forget(self) -> None:
         _writes.pop(self.key, None)
@@ -33,12 +33,12 @@ class _Write:
 _writes: weakref.WeakValueDictionary[int, _Write] = weakref.WeakValueDictionary()
 
 
-def _write_factor(factor: Tensor, value: Tensor, compiled_key: int | None) -> None:
+def _write_factor(factor: Tensor, value: Tensor, compiled_key: int | None, skipped: bool) -> None:
     key, bits = compiled_key or factor.data_ptr(), value.float().view(torch.int32)
     last = _writes.get(key)
     overwrote = last is not None and not last.taken and (last.overwrote or not torch.equal(factor, bits))
     factor.data.copy_(bits)  # a compiled forward pass has saved `factor`, and would refuse a new version of it
-    _writes[key] = write = _Write(key, overwrote)
+    _writes[key] = write = _Write(key, overwrote, skipped)
     after_backward(write.forget)
 
 
@@ -118,12 +118,12 @@ class ShareFactor(torch.autograd.Function):
     """Passes a model's loss through. Its gradient, which is the first of the pass, becomes each layer's factor."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, keys: list[int | None], *factors: Tensor) -> Tensor:
-        ctx.keys, ctx.factors = keys, factors
+    def forward(ctx: Any, loss: Tensor, layers: list[tuple[int | None, bool]], *factors: Tensor) -> Tensor:
+        ctx.layers, ctx.factors = layers, factors
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for key, factor in zip(ctx.keys, ctx.factors, strict=True):
-            write_factor_op(factor, grad.reshape(()).to(factor.device), key)
+        for (key, skipped), factor in zip(ctx.layers, ctx.factors, strict=True):
+            write_factor_op(factor, grad.reshape(()).to(factor.device), key, skipped)
         return grad, None, *(None for _ in ctx.factors)
