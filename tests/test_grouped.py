@@ -88,6 +88,22 @@ def test_zero_widths_give_zeros(device, backend, k, n):
         assert torch.equal(actual, torch.zeros_like(like))
 
 
+@pytest.mark.parametrize(("k", "n"), [(0, 16), (16, 0)])
+def test_zero_widths_give_zeros_in_mxfp4(k, n):
+    x, w, dy, offs = problem([3, 5], k, n, "cpu")
+    for actual, like in zip(run(x, w, dy, offs, Config("shared", weights="e2m1")), (dy, x, w), strict=True):
+        assert torch.equal(actual, torch.zeros_like(like))
+
+
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_takes_the_other_16_bit_dtype(dtype, autocast):
+    x, w, _, offs = problem([3, 5], 64, 32, "cpu")
+    x, w = x.to(dtype), w.to(dtype)
+    expected = moe_mx.grouped_mm(x, w, offs=offs, out_dtype=autocast)
+    with torch.autocast("cpu", autocast):
+        assert torch.equal(moe_mx.grouped_mm(x, w, offs=offs), expected)
+
+
 def test_stands_in_for_torch_grouped_mm():
     inputs = problem([64, 32, 160], 128, 64, "cpu")
     stock = run(*inputs, fn=lambda x, w, offs, config: F.grouped_mm(x, w, offs=offs))

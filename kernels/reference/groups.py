@@ -31,7 +31,7 @@ def _chunk_rows(groups: Groups) -> Tensor:
 
 def to_chunks(x: Tensor, groups: Groups) -> Tensor:
     """[rows, width] -> [chunks, 128, width], padded with zeros."""
-    return torch.cat([x, x.new_zeros(1, x.shape[1])])[_chunk_rows(groups)]
+    return F.pad(x, (0, 0, 0, 1))[_chunk_rows(groups)]
 
 
 def from_chunks(x: Tensor, groups: Groups) -> Tensor:

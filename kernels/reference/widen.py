@@ -13,6 +13,8 @@ from moe_mx.kernels.registry import register
 @register("widen", "torch", 0)
 def widen(codes: Tensor, scales: Tensor, groups: Groups, out: StoredWeights) -> None:
     assert out.scales is not None
+    if not scales.numel():
+        return
     _, rows, blocks = scales.shape
     largest = F.max_pool2d(scales.float(), (TILE, TILE // BLOCK), ceil_mode=True)
     of_tile = torch.where(largest == SCALE_NAN, largest, (largest - WIDENED_SHIFT).clamp(min=0))
