@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora.layer import ParamWrapper
 
 import moe_mx
 from tests.frozen.test_lora import lora
@@ -40,6 +41,20 @@ def trainer_of(model, server, mode, folder, monkeypatch, **options):
     )
 
 
+@torch.no_grad()
+def merged_state(model):
+    """PEFT's merge, with the experts' scale moved into A, where we apply it.
+
+    PEFT scales the product, which can differ in float32's last bit, and so decide a tie between two bf16 values.
+    """
+    model = copy.deepcopy(model)
+    for wrapper in model.modules():
+        if isinstance(wrapper, ParamWrapper):
+            wrapper.lora_A["default"].weight *= wrapper.scaling["default"]
+            wrapper.scaling["default"] = 1
+    return model.merge_and_unload().state_dict()
+
+
 def test_a_server_has_the_trainers_logits_to_the_bit_after_each_sync_of_trainable_codes(tmp_path, monkeypatch):
     model, server, seen = model_of(), Server("fp8"), []
     moe_mx.convert(model, SHARED)
@@ -63,7 +78,7 @@ def test_a_server_has_the_merged_adapters_within_bf16s_rounding_after_each_sync(
 
     def compare():
         floats = model_of()
-        floats.load_state_dict(copy.deepcopy(model).merge_and_unload().state_dict())
+        floats.load_state_dict(merged_state(model))
         assert typical_error(logits(server.model), logits(floats)) < 0.01
         assert torch.equal(experts_of(server.model), experts_of(floats.bfloat16()))
         seen.append(experts_of(server.model))
@@ -96,9 +111,9 @@ def test_a_converted_server_is_about_as_near_to_the_trainer_as_float32_is(rate, 
 
     def compare():
         wide.load_state_dict(model.state_dict())
-        merged.load_state_dict(copy.deepcopy(wide).merge_and_unload().state_dict())
+        merged.load_state_dict(merged_state(wide))
         served, trained = logits(server.model), logits(model).float()
-        assert torch.equal(served, logits(merged))
+        assert torch.equal(experts_of(server.model), experts_of(merged)) and torch.equal(served, logits(merged))
         seen.append([typical_error(x.float(), trained) for x in (served, logits(wide), first)])
 
     trainer, server.after_sync = trainer_of(model, server, "server", tmp_path, monkeypatch), compare
